@@ -1,0 +1,216 @@
+"""Faster ways to compute a convolution or a pooling on a CPU. All are differentiable.
+
+Each takes and returns a logical (batch, channel, height, width) tensor, in whichever memory layout suits it.
+Elementwise operations keep that layout, so two such layers in a row copy nothing between them.
+"""
+
+import cmath
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+# Kernel size: (outputs along a tile's side, interpolation points). A complex point stands for a conjugate pair.
+# Points on the unit circle cost a few more products than real ones, and keep a large tile as exact as float32.
+TILINGS: dict[int, tuple[int, tuple[complex, ...]]] = {
+    3: (4, (0, math.inf, 1, -1, 0.5, -2)),
+    5: (8, (0, math.inf, 1, -1, *(cmath.rect(1, math.pi * k / 5) for k in range(1, 5)))),
+}
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """Images with the strides that make convolutions choose channels-last, for one channel too."""
+    if images.ndim != 4:
+        return images
+    return images.permute(0, 2, 3, 1).flatten(1).unflatten(1, (*images.shape[2:], -1)).permute(0, 3, 1, 2)
+
+
+@cache
+def toom_cook(kernel: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Matrices with which `correlate(signal, taps) = outputs @ ((filters @ taps) * (inputs @ signal))`."""
+    tile, points = TILINGS[kernel]
+
+    def evaluation(terms: int) -> np.ndarray:
+        rows = []
+        for point in points:
+            powers = np.eye(terms)[-1] if point == math.inf else point ** np.arange(terms)
+            # Karatsuba's three real products give one complex product.
+            rows += [powers.real, powers.imag, powers.real + powers.imag] if point.imag else [powers]
+        return np.stack(rows).astype(float)
+
+    filters, outputs = evaluation(kernel), evaluation(tile).T
+    products = (outputs[:, None] * filters.T).reshape(tile * kernel, -1)
+    wanted = np.eye(tile + kernel - 1)[np.add.outer(np.arange(tile), np.arange(kernel)).ravel()]
+    return np.linalg.lstsq(products, wanted, rcond=None)[0], filters, outputs
+
+
+class _ConvStandIn(nn.Module):
+    """Computes what `conv` does, from `conv`'s own parameters, so that it can be trained as well."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.conv = conv
+        self.kernel, self.padding = conv.kernel_size[0], int(conv.padding[0])
+        self._frozen: Tensor | None = None
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def freeze(self) -> None:
+        """Arrange the weights once; they must not change afterwards."""
+        self._frozen = self.arrange(self.conv.weight.detach()).contiguous()
+
+    def matrix(self) -> Tensor:
+        return self.arrange(self.conv.weight) if self._frozen is None else self._frozen
+
+    def biased(self, result: Tensor) -> Tensor:
+        if self.conv.bias is None:
+            return result
+        bias = self.conv.bias.view(-1, 1, 1)
+        return result + bias if result.requires_grad else result.add_(bias)
+
+
+class TiledConv(_ConvStandIn):
+    """Winograd's minimal filtering, for square 3×3 and 5×5 kernels of stride 1: a quarter of the products or less."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__(conv)
+        inputs, filters, outputs = toom_cook(self.kernel)
+        self.inputs, self.outputs = (torch.tensor(matrix, dtype=torch.float32) for matrix in (inputs, outputs))
+        self.filters = torch.tensor(np.kron(filters, filters), dtype=torch.float32)
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        taps = weight.permute(2, 3, 1, 0).reshape(self.kernel**2, -1)
+        return (self.filters @ taps).view(-1, self.conv.in_channels, self.conv.out_channels)
+
+    @staticmethod
+    def _along_both_sides(matrix: Tensor, tiles: Tensor) -> Tensor:
+        rows, side = matrix.shape
+        half = (matrix @ tiles.reshape(side, -1)).view(rows, side, -1)
+        return torch.bmm(matrix.expand(rows, -1, -1), half)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, channels = x.shape[:2]
+        tile, span, pad = len(self.outputs), self.inputs.shape[1], self.padding
+        height, width = (side + 2 * pad - self.kernel + 1 for side in x.shape[2:])
+        down, across = -(-height // tile), -(-width // tile)
+        x = x.permute(0, 2, 3, 1)
+        if any(padding := (0, 0, pad, pad + across * tile - width, pad, pad + down * tile - height)):
+            x = F.pad(x, padding)
+        x = x[:, None, None].movedim(5, 3) if down == across == 1 else x.unfold(1, span, tile).unfold(2, span, tile)
+        spectrum = self._along_both_sides(self.inputs, x.permute(4, 5, 0, 1, 2, 3))
+        products = torch.bmm(spectrum.view(-1, batch * down * across, channels), self.matrix())
+        result = self._along_both_sides(self.outputs, products).view(tile, tile, batch, down, across, -1)
+        result = result.permute(2, 3, 0, 4, 1, 5).reshape(batch, down * tile, across * tile, -1)
+        return self.biased(result[:, :height, :width].permute(0, 3, 1, 2))
+
+
+def _sum_over_rows(weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Correlate `rows` (height, inputs, n) down its height with `weight` (outputs, kernel × inputs), copying nothing."""
+    windows = rows.flatten(0, 1).unfold(0, weight.shape[1], rows.shape[1]).mT
+    return torch.bmm(weight.expand(len(windows), -1, -1), windows), windows
+
+
+class _ThinProduct(torch.autograd.Function):
+    """Correlates (height, width, batch) with (outputs, kernel, kernel), to (height, outputs, width, batch)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        kernel = weight.shape[1]
+        width = x.shape[1] - kernel + 1
+        shifted = torch.stack([x[:, shift : shift + width] for shift in range(kernel)], 1)
+        result, windows = _sum_over_rows(weight.flatten(1), shifted.flatten(2))
+        ctx.save_for_backward(weight, windows)
+        return result.unflatten(2, (width, -1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        weight, windows = ctx.saved_tensors
+        kernel, (height, _, width, batch) = weight.shape[1], gradient.shape
+        rows, for_input, for_weight = gradient.flatten(2), None, None
+        if ctx.needs_input_grad[0]:
+            padded = F.pad(rows, (0, 0, 0, 0, kernel - 1, kernel - 1))
+            shifted, _ = _sum_over_rows(weight.flip(1).permute(2, 1, 0).flatten(1), padded)
+            for_input = gradient.new_zeros(height + kernel - 1, width + kernel - 1, batch)
+            for shift in range(kernel):
+                for_input[:, shift : shift + width] += shifted[:, shift].view(-1, width, batch)
+        if ctx.needs_input_grad[1]:
+            for_weight = torch.bmm(rows, windows.mT).sum(0).view_as(weight)
+        return for_input, for_weight
+
+
+class ThinConv(_ConvStandIn):
+    """A convolution of stride 1 over one channel, vectorised along the batch, where there are too few channels."""
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        return weight[:, 0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x[:, 0].permute(1, 2, 0)
+        x = F.pad(x, (0, 0, *[self.padding] * 4)) if self.padding else x.contiguous()
+        return self.biased(_ThinProduct.apply(x, self.matrix()).permute(3, 1, 0, 2))
+
+
+class DenseLayer(nn.Module):
+    """A frozen convolution on a tiny map, as one matrix that skips the taps which only meet padding."""
+
+    def __init__(self, conv: nn.Conv2d, shape: torch.Size) -> None:
+        super().__init__()
+        channels, height, width = shape
+        # Convolving a one-hot position with one-hot taps tells which tap links each pair of positions.
+        positions = torch.eye(height * width).view(-1, 1, height, width)
+        taps = torch.eye(math.prod(conv.kernel_size)).view(-1, 1, *conv.kernel_size)
+        links = F.conv2d(positions, taps, None, conv.stride, conv.padding, conv.dilation)
+        self.shape = (*links.shape[2:], conv.out_channels)
+        weight = torch.einsum("pkq,oik->piqo", links.flatten(2), conv.weight.detach().flatten(2))
+        self.weight = weight.reshape(height * width * channels, -1)
+        bias = torch.zeros(conv.out_channels) if conv.bias is None else conv.bias.detach()
+        self.bias = bias.repeat(links[0, 0].numel())
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = torch.addmm(self.bias, x.permute(0, 2, 3, 1).flatten(1), self.weight)
+        return flat.unflatten(1, self.shape).permute(0, 3, 1, 2)
+
+
+class LinearAsConv(nn.Module):
+    """A frozen linear layer through the convolution library, for processors on which that is the faster one."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = x[None, :, None].permute(0, 3, 1, 2)
+        return F.conv2d(pixels, self.linear.weight[..., None, None], self.linear.bias)[0, :, :, 0].T
+
+
+class _PairMax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        rows = torch.maximum(x[:, :, 0::2], x[:, :, 1::2])
+        result = torch.maximum(rows[..., 0::2], rows[..., 1::2])
+        ctx.save_for_backward(x, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        x, result = ctx.saved_tensors
+        gradient = torch.empty_like(result).copy_(gradient)  # one layout for all, or the loops below do not vectorise
+        spread = torch.empty_like(x)
+        windows, winners = (t.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)) for t in (x, spread))
+        torch.eq(windows, result[:, :, :, None, :, None], out=winners).mul_(gradient[:, :, :, None, :, None])
+        return spread
+
+
+class PairMaxPool(nn.Module):
+    """2×2 max pooling of a map with even sides, without the indices that PyTorch's always works out.
+
+    Equal maxima each receive the whole gradient, so it is meant for noisy inputs, where they do not occur.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _PairMax.apply(x)

@@ -1,0 +1,25 @@
+"""What the hardware is good at. Decided from its features, never from a timing, so that runs repeat exactly."""
+
+import torch
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 arithmetic is native, and so faster than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def has_slow_matmul() -> bool:
+    """Whether float32 matrix products run far below convolutions: MKL does not use AVX-512 on AMD processors."""
+    features = torch.cpu.get_capabilities()
+    return torch.backends.mkl.is_available() and bool(features.get("avx512_f") and features.get("sse4a"))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing activations back to the system after each batch, only to fault them in again.
+
+    Freeing one large block raises its thresholds for mmap and trim to that size, up to 32 MiB: see mallopt(3).
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)

@@ -1,0 +1,185 @@
+"""Graph rewrites that keep a network's function and make it faster. Callers check the result before they use it."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from certgap.networks import fast_layers as fast
+from certgap.networks.hardware import has_slow_matmul
+from certgap.networks.normalize import Normalize
+
+
+def has_hooks(network: nn.Module) -> bool:
+    """Whether any module has a forward hook, which tracing would lose."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
+
+
+def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool) -> fx.GraphModule:
+    """A faster graph of `network` for inputs shaped like `example`. It shares layers, and changes none.
+
+    Args:
+        network: A network that torch.fx can trace; any other raises.
+        example: A batch of inputs.
+        frozen: The weights stay as they are, so they may be folded and rearranged.
+        matmuls: Allow convolutions as float32 matrix products on the CPU.
+    """
+    graph = _Graph(network, example)
+    steps: list[Callable[[fx.Node], None]] = [graph.allow_any_layout, graph.pool_before_relu]
+    if frozen:
+        steps += [graph.fold_batch_norm, graph.work_in_place]
+    if example.device.type == "cpu":
+        steps.append(graph.replace_pool)
+        if matmuls and not has_slow_matmul():
+            steps.append(lambda node: graph.replace_conv(node, frozen))
+        elif matmuls and frozen:
+            steps.append(graph.replace_linear)
+    for step in steps:
+        for node in list(graph.module.graph.nodes):
+            step(node)
+    graph.module.delete_all_unused_submodules()
+    graph.module.recompile()
+    return graph.module
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return type(module) is Normalize or super().is_leaf_module(module, name)
+
+
+class _Shapes(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> object:
+        result = super().run_node(node)
+        node.meta["shape"] = getattr(result, "shape", None)
+        return result
+
+
+class _Relu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu() if x.requires_grad else x.relu_()
+
+
+class _Add(nn.Module):
+    def forward(self, x: Tensor, other: Tensor) -> Tensor:
+        return x + other if x.requires_grad else x.add_(other)
+
+
+class _Graph:
+    """A traced network, and rewrites that each look at one node."""
+
+    def __init__(self, network: nn.Module, example: Tensor) -> None:
+        root = nn.Sequential(network)  # so that a network which is a single layer stays a leaf
+        self.module = fx.GraphModule(root, _Tracer().trace(root))
+        with torch.no_grad():
+            _Shapes(self.module).run(example.clone())
+
+    def layer(self, node: object) -> nn.Module | None:
+        is_layer = isinstance(node, fx.Node) and node.op == "call_module"
+        return self.module.get_submodule(str(node.target)) if is_layer else None  # type: ignore[attr-defined]
+
+    def put(self, node: fx.Node, layer: nn.Module, *inputs: fx.Node) -> None:
+        name = f"fast_{node.name}"
+        self.module.add_module(name, layer)
+        node.op, node.target, node.args, node.kwargs = "call_module", name, inputs or node.args[:1], {}
+
+    def private_input(self, node: fx.Node) -> fx.Node | None:
+        """The node's first input, if nothing else reads it."""
+        source = node.args[0] if node.args else None
+        return source if isinstance(source, fx.Node) and len(source.users) == 1 else None
+
+    def is_relu(self, node: fx.Node) -> bool:
+        called = node.op != "call_module" and node.target in (F.relu, torch.relu, "relu")
+        return called or type(self.layer(node)) is nn.ReLU
+
+    def pool_of(self, node: fx.Node) -> nn.MaxPool2d | None:
+        if node.target is F.max_pool2d and len(node.all_input_nodes) == 1:
+            return nn.MaxPool2d(*node.args[1:], **node.kwargs) if len(node.args) <= 5 else None  # type: ignore[arg-type]
+        pool = self.layer(node)
+        return pool if type(pool) is nn.MaxPool2d and not pool.return_indices else None
+
+    def allow_any_layout(self, node: fx.Node) -> None:
+        if node.op == "call_method" and node.target == "view":
+            node.target = "reshape"
+
+    def pool_before_relu(self, node: fx.Node) -> None:
+        """The two commute, and the ReLU then has a fraction of the values to read."""
+        relu = self.private_input(node)
+        if relu and self.is_relu(relu) and self.private_input(relu) and (pool := self.pool_of(node)):
+            self.put(relu, pool)
+            self.put(node, nn.ReLU())
+            relu.meta["shape"] = node.meta["shape"]
+
+    def fold_batch_norm(self, node: fx.Node) -> None:
+        source, norm = self.private_input(node), self.layer(node)
+        conv = self.layer(source)
+        if source is None or type(conv) is not nn.Conv2d:
+            return
+        if type(norm) is nn.BatchNorm2d and norm.running_mean is not None:
+            statistics = [norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias]
+        elif node.target is F.batch_norm and not node.kwargs["training"]:  # as timm's fused norm layers trace
+            parts = [*node.args[1:3], node.kwargs["eps"], node.kwargs["weight"], node.kwargs["bias"]]
+            statistics = [operator.attrgetter(str(p.target))(self.module) if isinstance(p, fx.Node) else p for p in parts]
+        else:
+            return
+        geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, True, conv.padding_mode)
+        folded = nn.Conv2d(conv.in_channels, conv.out_channels, *geometry, device="meta")  # type: ignore[arg-type]
+        folded.weight, folded.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
+        self.put(source, folded.requires_grad_(False))
+        node.replace_all_uses_with(source)
+        self.module.graph.erase_node(node)
+
+    def work_in_place(self, node: fx.Node) -> None:
+        """Overwrite a result that is known to be a fresh tensor and to have no other reader."""
+        source = self.private_input(node)
+        if source is None or type(self.layer(source)) not in (nn.Conv2d, nn.Linear, nn.MaxPool2d, _Add):
+            return
+        if self.is_relu(node):
+            self.put(node, _Relu())
+        elif node.target is operator.add and len(node.all_input_nodes) == 2 and node.meta["shape"] == source.meta["shape"]:
+            self.put(node, _Add(), *node.all_input_nodes)
+
+    def replace_pool(self, node: fx.Node) -> None:
+        if pool := self.pool_of(node):
+            shape = node.all_input_nodes[0].meta["shape"]
+            pairs = all(value in (2, (2, 2)) for value in (pool.kernel_size, pool.stride))
+            if pairs and (pool.padding, pool.dilation, len(shape)) == (0, 1, 4) and shape[2] % 2 == shape[3] % 2 == 0:
+                self.put(node, fast.PairMaxPool())
+
+    def replace_linear(self, node: fx.Node) -> None:
+        linear = self.layer(node)
+        if type(linear) is nn.Linear and len(node.meta["shape"]) == 2 and linear.weight.numel() >= 1 << 15:
+            self.put(node, fast.LinearAsConv(linear))
+
+    def replace_conv(self, node: fx.Node, frozen: bool) -> None:
+        conv = self.layer(node)
+        if type(conv) is not nn.Conv2d or conv.groups > 1 or conv.padding_mode != "zeros" or len(node.meta["shape"]) != 4:
+            return
+        shape = node.all_input_nodes[0].meta["shape"][1:]
+        kernel, outputs = conv.kernel_size[0], node.meta["shape"][2:]
+        if frozen and shape[1:].numel() < kernel * conv.kernel_size[1] and outputs.numel() <= 4:
+            self.put(node, fast.DenseLayer(conv, shape))
+            return
+        square = conv.kernel_size[1] == kernel and isinstance(conv.padding, tuple) and len(set(conv.padding)) == 1
+        if not square or conv.stride != (1, 1) or conv.dilation != (1, 1):
+            return
+        layer: fast.ThinConv | fast.TiledConv
+        if conv.in_channels == 1 and conv.out_channels < 32 and 3 <= kernel <= 7 and outputs.numel() <= 32 * 32:
+            layer = fast.ThinConv(conv)
+        elif kernel in fast.TILINGS and _tiling_pays(conv, outputs):
+            layer = fast.TiledConv(conv)
+        else:
+            return
+        if frozen:
+            layer.freeze()
+        self.put(node, layer)
+
+
+def _tiling_pays(conv: nn.Conv2d, outputs: torch.Size) -> bool:
+    """Compare multiply-adds. The transforms are bound by memory: one value through them costs about 32."""
+    points, tile = len(fast.toom_cook(conv.kernel_size[0])[0]), fast.TILINGS[conv.kernel_size[0]][0]
+    values = points**2 * -(-outputs[0] // tile) * -(-outputs[1] // tile)
+    tiled = values * (conv.in_channels * conv.out_channels + 32 * (conv.in_channels + conv.out_channels))
+    return tiled < 0.8 * conv.weight.numel() * outputs.numel()
