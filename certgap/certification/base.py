@@ -1,0 +1,111 @@
+"""What every certifier offers to the pipeline and the judge."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from certgap.certification.victim import Victim
+from certgap.errors import MAX_IMAGE_VALUES, InputError
+from certgap.networks.inference import true_float32
+
+ABSTAIN = -1
+
+
+@dataclass(frozen=True)
+class Certificates:
+    """One certificate an image, on the CPU. An abstention has the prediction `ABSTAIN` and radius 0."""
+
+    prediction: Tensor
+    radius: Tensor
+    at_ceiling: Tensor
+    #: The counts for the certified class and for the largest other one, if draws were counted.
+    votes: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """The whole of an evaluation, from which speed-ups are chosen: some of its images, their number, and its seed."""
+
+    sample: Tensor
+    images: int
+    seed: int = 0
+
+
+class CertifiedModel(ABC):
+    """A certifier applied to a private copy of a network."""
+
+    classes: int
+    device: torch.device
+    #: The largest radius that can be certified.
+    ceiling: float
+    #: How many images to work on at once.
+    group_size: int
+    #: The choices that were made for speed, to be recorded.
+    execution: dict[str, Any]
+
+    @abstractmethod
+    def certify(self, images: Tensor, seed: int) -> Certificates:
+        """Predict a class for each image, and certify it."""
+
+    @abstractmethod
+    def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
+        """Certify the given classes in one test of `draws` draws, and abstain where that fails."""
+
+    @abstractmethod
+    def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
+        """The view of an attack on so many images, with its own estimate of σ if it has one."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Hold this around any work, for true float32 and for speed."""
+        with true_float32(self.device):
+            yield
+
+
+class Certifier(ABC):
+    """The settings of a certification method. Subclasses are frozen dataclasses, whose fields are recorded."""
+
+    norm: float
+
+    @abstractmethod
+    def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
+        """Check and copy the network, and get ready to certify images like the job's."""
+
+    def check_judge(self, draws: int) -> None:  # noqa: B027
+        """Refuse a number of draws with which the judge could confirm nothing."""
+
+    def certify(self, network: nn.Module, images: Tensor, seed: int = 0) -> Certificates:
+        """Certify a batch of images in [0, 1], which are on the network's device."""
+        check_images(images)
+        images = images.detach().float()
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            model = self.bind(network, Job(images[:: max(len(images) // 16, 1)][:16].clone(), len(images), seed))
+            with model.running():
+                return model.certify(images, seed)
+
+
+def check_images(images: Tensor) -> None:
+    """Refuse a batch that is not floating-point images in [0, 1]: every radius would be wrong."""
+    if not isinstance(images, Tensor) or images.ndim < 2 or not images.numel():
+        raise InputError("expected a batch of images as a tensor, and a label for each")
+    if not images.is_floating_point():
+        raise InputError(f"images are {images.dtype}; convert them to floats in [0, 1], as ToTensor does")
+    if images[0].numel() > MAX_IMAGE_VALUES:
+        raise InputError(f"an image has {images[0].numel():,} values, past the limit of {MAX_IMAGE_VALUES:,}")
+    low, high = (float(value) for value in images.detach().aminmax())
+    if not -1e-6 <= low <= high <= 1 + 1e-6:  # resizing in float32 can round just past the ends
+        raise InputError(
+            f"images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]; "
+            "move normalisation out of the data and into the network, as its first layer (certgap.networks.Normalize)"
+        )
+
+
+def derive_seed(*parts: object) -> int:
+    """A 64-bit seed that depends on all of `parts`, and is unrelated to that of any other parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

@@ -1,0 +1,129 @@
+"""CROWN (Zhang et al., 2018): relax each non-linearity by lines, and substitute back to the input."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from certgap.certification.intervals import input_box, interval_margins
+from certgap.certification.layer_rules import Affine, Layer, MaxPool, Relu, Weighted, transpose
+
+#: The values in the coefficients of one backward pass, which keeps them near the cache.
+PASS_VALUES = 1 << 19
+
+
+def crown_margins(layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float, classes: Tensor) -> Tensor:
+    """Lower bounds on `logit[class] − logit[j]`, never below the interval bounds at any layer."""
+    relaxation = _Relaxation(layers, images, radii, norm)
+    margins = interval_margins(layers, images, radii, norm, classes, relaxation.tighten)
+    owners, rivals = (F.one_hot(classes, margins.shape[1]) == 0).nonzero(as_tuple=True)
+    bounds = relaxation.lower_bounds(len(layers), owners, plus=classes[owners], minus=rivals)
+    margins[owners, rivals] = torch.maximum(margins[owners, rivals], bounds)
+    return margins
+
+
+class _Relaxation:
+    """Linear bounds of the non-linear layers, gathered while interval bounds move forward through the network."""
+
+    def __init__(self, layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float) -> None:
+        self.layers, self.images, self.radii, self.norm = layers, images, radii, norm
+        self.box = input_box(images, radii)
+        self.lines: dict[int, tuple[Tensor, ...]] = {}
+        self.shapes, self.biases = [images.shape[1:]], []
+        for layer in layers:
+            self.biases.append(layer.apply(images.new_zeros(1, *self.shapes[-1])))
+            self.shapes.append(self.biases[-1].shape[1:])
+
+    def tighten(self, position: int, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Improve the bounds on a non-linear layer's input, and relax that layer."""
+        layer = self.layers[position]
+        # Intervals are exact after one weighted layer, and substitution gains nothing straight after a non-linearity.
+        if sum(isinstance(earlier, Weighted) for earlier in self.layers[:position]) > 1 and isinstance(
+            self.layers[position - 1], Affine
+        ):
+            lower, upper = lower.contiguous(), upper.contiguous()
+            pooled_next = any(isinstance(later, MaxPool) for later in self.layers[position : position + 2])
+            # A ReLU whose sign is settled is linear already, whatever its bounds.
+            open_ = (upper > lower) if pooled_next else (lower < 0) & (upper > 0)
+            owners, neurons = open_.flatten(1).nonzero(as_tuple=True)
+            lows, highs = lower.view(len(lower), -1), upper.view(len(upper), -1)
+            above = -self.lower_bounds(position, owners, minus=neurons)
+            highs[owners, neurons] = torch.minimum(highs[owners, neurons], above)
+            if isinstance(layer, Relu):
+                alive = highs[owners, neurons] > 0
+                owners, neurons = owners[alive], neurons[alive]
+            below = self.lower_bounds(position, owners, plus=neurons)
+            lows[owners, neurons] = torch.maximum(lows[owners, neurons], below)
+        is_pool = isinstance(layer, MaxPool)
+        self.lines[position] = _pool_lines(layer.apply, lower, upper) if is_pool else _relu_lines(lower, upper)  # type: ignore[arg-type]
+        return lower, upper
+
+    def lower_bounds(self, depth: int, owners: Tensor, plus: Tensor | None = None, minus: Tensor | None = None) -> Tensor:
+        """For each entry, a lower bound on `output[plus] − output[minus]` after `depth` layers, for its owner image."""
+        step = max(PASS_VALUES // max(shape.numel() for shape in self.shapes[: depth + 1]), 1)
+        bounds = self.images.new_empty(len(owners))
+        for start in range(0, len(owners), step):
+            part = slice(start, start + step)
+            rows = self.images.new_zeros(len(owners[part]), self.shapes[depth].numel())
+            for neurons, sign in ((plus, 1.0), (minus, -1.0)):
+                if neurons is not None:
+                    rows.scatter_(1, neurons[part, None], sign)
+            bounds[part] = self._substitute(depth, owners[part], rows.view(-1, *self.shapes[depth]))
+        return bounds
+
+    def _substitute(self, depth: int, owners: Tensor, rows: Tensor) -> Tensor:
+        constant = rows.new_zeros(len(rows))
+        for position in reversed(range(depth)):
+            layer, shape = self.layers[position], self.shapes[position]
+            if isinstance(layer, Affine):
+                constant += rows.flatten(1) @ self.biases[position].flatten()
+                rows = layer.transposed(rows, shape) if isinstance(layer, Weighted) else transpose(layer.apply, rows, shape)
+                continue
+            # A positive coefficient takes the line below, and a negative one the line above.
+            below, slope, intercept = (line[owners] for line in self.lines[position])
+            positive, negative = rows.clamp_min(0), rows.clamp_max(0)
+            constant += _dots(negative, intercept)
+            if isinstance(layer, Relu):
+                rows = (positive * below).addcmul_(negative, slope)
+            else:
+                spread = rows.new_zeros(len(rows), shape[0], shape[1:].numel())
+                rows = spread.scatter_add_(2, below.flatten(2), positive.addcmul_(negative, slope).flatten(2))
+                rows = rows.view(-1, *shape)
+        if self.norm == math.inf:
+            return constant + _dots(rows, self.box[0][owners]) - _dots(rows.abs(), self.box[1][owners])
+        return constant + _dots(rows, self.images[owners]) - self.radii[owners] * rows.flatten(1).norm(dim=1)
+
+
+def _dots(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).flatten(1).sum(1)
+
+
+def _relu_lines(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The slope of the line below, and the slope and intercept of the chord above."""
+    low, high = lower.clamp_max(0), upper.clamp_min(0)
+    slope = high / (high - low).clamp_min(1e-300)
+    return (high > -low).to(lower.dtype), slope, -low * slope
+
+
+def _pool_lines(pool: nn.MaxPool2d, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Below: the input with the largest lower bound, by its index. Above: the chord of `max(that input, c)`.
+
+    c is the largest upper bound of the window's other inputs, so the chord is exact when that input dominates.
+    """
+    geometry = (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode)
+    low, leader = F.max_pool2d(lower, *geometry, return_indices=True)
+    high = upper.flatten(2).gather(2, leader.flatten(2)).view_as(low)
+    # Windows overlap, so a leader cannot be masked in place. No window holds two inputs of one colour.
+    height, width = lower.shape[2:]
+    kernel, dilation = (value if isinstance(value, tuple | list) else (value,) * 2 for value in geometry[::3])
+    period = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
+    cells = torch.arange(height * width, device=lower.device)
+    colours = cells // width % period[0] * period[1] + cells % width % period[1]
+    others = low.clone()
+    for colour in range(period[0] * period[1]):
+        masked = F.max_pool2d(upper.masked_fill((colours == colour).view(height, width), -math.inf), *geometry)
+        others = torch.where(colours[leader] == colour, torch.maximum(masked, low), others)
+    slope = (high - others).clamp_min(0) / (high - low).clamp_min(1e-300)
+    return leader, slope, others - slope * low

@@ -1,0 +1,89 @@
+"""Interval bound propagation. Differentiable, so training and certification share it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from certgap.certification.layer_rules import Affine, Elementwise, Layer, Weighted
+
+#: Given the number of layers passed and the bounds there, returns bounds that are no looser.
+Tighten = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def input_box(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+    """Centre and half-width of the L∞ balls, clipped to [0, 1]."""
+    radii = radii.view(-1, *[1] * (images.ndim - 1))
+    lower, upper = (images - radii).clamp_min(0), (images + radii).clamp_max(1)
+    return (lower + upper) / 2, (upper - lower) / 2
+
+
+def interval_margins(
+    layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float, classes: Tensor, tighten: Tighten | None = None
+) -> Tensor:
+    """Lower bounds on `logit[class] − logit[j]` for each j, over the ball of each image's radius."""
+    last = layers[-1]
+    # Folding the last layer into the margins lets the common part of two logits cancel.
+    head = last.layer if isinstance(last, Weighted) and isinstance(last.layer, nn.Linear) else None
+    body = layers[:-1] if head else layers
+
+    if norm == math.inf:
+        start, (centre, width) = 0, input_box(images, radii)
+    else:
+        start, centre, scale = _elementwise_start(body, images)
+        copies = scale.numel() // images[0].numel()
+        if head and start == len(body):
+            weight, bias = _margin_rows(head, classes)
+            reach = (weight * scale).unflatten(2, (copies, -1)).sum(2).norm(dim=2)
+            return (weight @ centre[..., None])[..., 0] + bias - radii[:, None] * reach
+        if start < len(body) and isinstance(first := body[start], Weighted):
+            start, centre, scale = start + 1, first.apply(centre), _row_norms(first, scale, copies)
+        width = radii.view(-1, *[1] * (centre.ndim - 1)) * scale.abs()
+
+    for position in range(start, len(body)):
+        layer = body[position]
+        if isinstance(layer, Affine):
+            centre, width = layer.apply(centre), layer.absolute(width)
+            continue
+        lower, upper = centre - width, centre + width
+        if tighten:
+            lower, upper = tighten(position, lower, upper)
+        lower, upper = layer.apply(lower), layer.apply(upper)
+        width = (upper - lower) / 2
+        centre = lower + width
+
+    if head:
+        weight, bias = _margin_rows(head, classes)
+        return (weight @ centre[..., None] - weight.abs() @ width[..., None])[..., 0] + bias
+    margins = (centre - width).gather(1, classes[:, None]) - (centre + width)
+    return margins.scatter(1, classes[:, None], 0.0)
+
+
+def _margin_rows(head: nn.Linear, classes: Tensor) -> tuple[Tensor, Tensor | float]:
+    bias = 0.0 if head.bias is None else head.bias[classes, None] - head.bias
+    return head.weight[classes, None] - head.weight, bias
+
+
+def _elementwise_start(layers: Sequence[Layer], images: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Pass the leading elementwise layers: their number, their output, and the signed factor on each pixel."""
+    count, probes = 0, torch.stack([torch.zeros_like(images[0]), torch.ones_like(images[0])])
+    scale = probes[1:]
+    while count < len(layers) and isinstance(layer := layers[count], Elementwise):
+        count, images, probes, scale = count + 1, layer.apply(images), layer.apply(probes), layer.absolute(scale)
+    return count, images, scale.copysign(probes[1:] - probes[:1])
+
+
+def _row_norms(first: Weighted, scale: Tensor, copies: int) -> Tensor:
+    """The L2 norm of each row of the map from pixels to the first weighted layer's outputs."""
+    weight = first.layer.weight
+    # The copies of a repeated channel move together, so their weights add before they are squared.
+    if copies > 1 and scale.ndim == 2:
+        squares = (weight * scale).unflatten(1, (copies, -1)).sum(1).square().sum(1)[None]
+    elif copies > 1 and isinstance(first.layer, nn.Conv2d) and first.layer.groups == 1:
+        folded = (weight * scale[..., :1, :1]).sum(1, keepdim=True)
+        squares = first.product(torch.ones_like(scale[:, :1]), folded.square())
+    else:
+        squares = first.product(scale.square(), weight.square())
+    return F.threshold(squares, 1e-30, 1e-30).sqrt()  # the root's gradient is infinite at zero

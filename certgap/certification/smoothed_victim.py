@@ -1,0 +1,161 @@
+"""The smoothed classifier as an attack sees it."""
+
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+
+from certgap.certification import statistics
+from certgap.certification.noisy_logits import NoiseTable, NoisyLogits
+from certgap.certification.victim import NOTHING, Estimator, Observation, Ray, Victim, against_rival, best_other, log_odds
+
+if TYPE_CHECKING:
+    from certgap.certification.smoothing import SmoothedModel
+
+#: The paper's Gumbel softmax works on this multiple of the logits.
+GUMBEL_SCALE = 100.0
+#: Standard errors to spare at the end of a search, so that the judge confirms nearly every example.
+SAFETY = 2.8
+OUTWARD = 1.4
+
+
+class SmoothedVictim(Victim):
+    """Samples with the attack's own σ and noise, and knows the judge's draws, α and bound."""
+
+    def __init__(self, model: "SmoothedModel", images: int, judge_draws: int, seed: int, sigma: float) -> None:
+        super().__init__(images, model.classes, model.device, sigma)
+        self.model, self.seed, self.judge_draws = model, seed, judge_draws
+        self.judge_margin = statistics.least_margin(judge_draws, model.settings.alpha, model.settings.bound)
+        self.table: NoiseTable | None = None
+
+    def observe(self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax") -> "_SmoothedObservation":
+        self.table = self.table or NoiseTable(points[0].numel(), self.sigma, self.seed, points.device)
+        self.charge(rows, draws)
+        logits = NoisyLogits.apply(points, self.model.sampler, self.table, draws, lambda i: self.charge(rows[i], 1))
+        if self.model.profile.probabilities:
+            logits = logits.clamp_min(1e-37).log()
+        return _SmoothedObservation(self, points, logits, estimator, self.table.generator)
+
+    def settle(self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Newton steps on the surplus, from cheap looks while it is large and from one careful look at the end."""
+        distances, classes = start.clone(), labels.clone()
+        live = torch.arange(len(rows), device=rows.device)
+        fine = max(round(2400 * effort), 200)
+        # (draws, safety, the surplus in units of σ that is close enough, the most looks)
+        for draws, safety, close, looks in ((fine // 12, 0.7, 0.2, 10), (fine // 5, 1.3, 0.2, 4), (fine, SAFETY, 0.15, 4)):
+            settled = []
+            for attempt in range(looks):
+                if not len(live):
+                    break
+                look = self.observe(ray(rows[live], distances[live]), rows[live], draws)
+                classes[live] = best_other(look.counts.float(), labels[live]).indices
+                surplus = look.surplus(classes[live], safety)
+                # A certificate bounds the slope by 1, so a step inward is safe. Outward, assume a lower one.
+                stride = torch.where(surplus > 0, 1.0, OUTWARD * 1.4**attempt)
+                distances[live] = (distances[live] - self.sigma * stride * surplus).clamp_min(0)
+                done = (surplus.abs() < close) | ((surplus > 0) & (attempt == looks - 1))
+                settled.append(live[done])
+                live = live[~done]
+            hopeless = look.counts[~done].gather(1, classes[live, None])[:, 0] < draws // 10 if len(live) else live < 0
+            classes[live[hopeless]] = NOTHING
+            live = torch.cat([*settled, live[~hopeless]]).sort().values
+        return distances, classes
+
+
+class _SmoothedObservation(Observation):
+    def __init__(
+        self, victim: SmoothedVictim, points: Tensor, logits: Tensor, estimator: Estimator, generator: torch.Generator
+    ) -> None:
+        self.victim, self.points, self.logits = victim, points, logits
+        self.estimator, self.generator = estimator, generator
+        self.draws, self.cohen = logits.shape[1], victim.model.settings.bound == "cohen"
+        self.votes = logits.argmax(2)
+        self.counts = self.votes.new_zeros(len(logits), logits.shape[2])
+        self.counts.scatter_add_(1, self.votes, torch.ones_like(self.votes))
+        self.prediction = self.counts.argmax(1)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        logits = self.logits.mT.contiguous()
+        soft = _log_mean_softmax(logits)
+        if self.estimator == "softmax":
+            return soft
+        uniform = torch.rand(logits.shape, generator=self.generator, device=logits.device).clamp_min(1e-20)
+        perturbed = GUMBEL_SCALE * logits - (-uniform.log()).log()
+        sharp = (perturbed - perturbed.detach().amax(1, keepdim=True)).clamp_min(-40).softmax(1)
+        # Straight through: the value is the true vote share, and the gradient the Gumbel softmax's.
+        shares = self.counts / self.draws + (sharp - sharp.detach()).mean(2)
+        # That gradient vanishes for a class with no draw near its boundary, as under a unanimous vote.
+        alive = (self.counts > 0) & (self.counts < self.draws) & ((sharp * (1 - sharp)).amax(2) > 1e-5)
+        return torch.where(alive, shares.clamp_min(0.5 / self.draws).log(), soft)
+
+    @cached_property
+    def radius(self) -> Tensor:
+        certificates = self.victim.model.certificates(self.counts, self.prediction, self.draws, self.victim.sigma)
+        return certificates.radius.to(self.logits)
+
+    @property
+    def confident(self) -> Tensor:
+        return self.radius > 0
+
+    def lead(self, classes: Tensor) -> Tensor:
+        return self._lead(self.scores, classes)
+
+    def _lead(self, scores: Tensor, classes: Tensor) -> Tensor:
+        # Under Cohen's bound a class must beat all the others together.
+        return log_odds(scores, classes) if self.cohen else against_rival(scores, classes)
+
+    def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
+        own = self.votes == classes[:, None]
+        rival = ~own if self.cohen else self.votes == best_other(self.counts.float(), classes).indices[:, None]
+        shares = (torch.stack([own, rival]).sum(2) + 0.5) / (self.draws + 1)
+        margin = (ndtri(shares[0]) - ndtri(shares[1])) / 2
+        # Standard errors of the difference of the two shares: ours from pairs of opposite noise, the judge's not.
+        difference = own.float() - rival.float()
+        pairs = difference[:, : self.draws // 2 * 2].unflatten(1, (-1, 2)).mean(2)
+        variance = (pairs.var(1) + 1 / self.draws) / pairs.shape[1] if self.draws >= 4 else 1.0
+        contested = shares.sum(0)
+        error = (variance + contested / self.victim.judge_draws) ** 0.5
+        # From shares to σ: the slope of Φ⁻¹ where the two tie. With other classes in the vote, that is below 1/2.
+        slope = math.sqrt(math.pi / 2) * (ndtri(contested.clamp(0.1, 1) / 2).square() / 2).exp()
+        needed = self.victim.judge_margin * slope / math.sqrt(math.pi / 2)
+        return margin - needed - safety * error * slope
+
+    def nearest_classes(self, labels: Tensor) -> Tensor:
+        margins = self.logits.detach() - self._of(labels).detach()[..., None]
+        nearness = (margins.mean(1) / _spread(margins)).nan_to_num(0.0).scatter(1, labels[:, None], -math.inf)
+        return nearness.argsort(dim=1, descending=True)[:, :-1]
+
+    def toward(self, classes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.logits.detach()
+        if self.cohen:
+            margins = against_rival(logits.flatten(0, 1), classes.repeat_interleave(self.draws)).view(-1, self.draws)
+        else:
+            margins = (self._of(classes) - self._of(labels)).detach()
+        # Were the margin linear in the noise, its mean over its spread would be the distance in units of σ. Unlike
+        # a vote share this never saturates, needs few draws, and does not depend on the scale of the logits.
+        spread = _spread(margins)
+        distance = -(margins.mean(1) / spread).clamp(-6, 6)
+        # Near the boundary, the draws whose vote is about to change matter most. Far from it, all draws are of use.
+        temperature = spread * (TEMPERATURE + distance.abs() / 2)
+        scores = _log_mean_softmax(self.logits.mT / temperature[:, None, None])
+        return self.gradient(self._lead(scores, classes)), self.victim.sigma * distance
+
+    def _of(self, classes: Tensor) -> Tensor:
+        return self.logits.gather(2, classes.view(-1, 1, 1).expand(-1, self.draws, 1))[..., 0]
+
+
+TEMPERATURE = 0.3
+
+
+def _log_mean_softmax(logits: Tensor) -> Tensor:
+    """For logits shaped (points, classes, draws), which lets the softmax vectorise over the draws."""
+    return logits.contiguous().log_softmax(1).logsumexp(2) - math.log(logits.shape[2])
+
+
+def _spread(margins: Tensor) -> Tensor:
+    """The standard deviation over the draws, kept above the rounding of a margin that does not vary."""
+    return margins.std(1, correction=0).clamp_min(1e-6 * margins.abs().amax(1)).clamp_min(1e-18)

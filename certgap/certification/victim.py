@@ -1,0 +1,113 @@
+"""The one interface that attacks see, whatever the certifier."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Estimator = Literal["softmax", "gumbel"]
+#: From the positions of some images, and a distance for each, to points that far from them.
+Ray = Callable[[Tensor, Tensor], Tensor]
+#: The class of an image for which an attack has found nothing.
+NOTHING = -1
+
+
+class Observation(ABC):
+    """What one look at a batch of points shows. Anything costly is worked out only when it is asked for."""
+
+    points: Tensor
+    #: The class that leads at each point.
+    prediction: Tensor
+
+    @property
+    @abstractmethod
+    def scores(self) -> Tensor:
+        """Class scores on the scale of logits: the log of the class expectations, under smoothing.
+
+        Differentiable if the points require a gradient, and always finite.
+        """
+
+    @property
+    @abstractmethod
+    def confident(self) -> Tensor:
+        """Whether this look alone certifies the prediction."""
+
+    @property
+    @abstractmethod
+    def radius(self) -> Tensor:
+        """The certificate of the prediction from this look, or 0."""
+
+    @abstractmethod
+    def lead(self, classes: Tensor) -> Tensor:
+        """Each class's score over the rival that its certificate must beat. Differentiable, like `scores`."""
+
+    @abstractmethod
+    def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
+        """Above 0 where the judge should confirm the class, with `safety` standard errors to spare."""
+
+    @abstractmethod
+    def nearest_classes(self, labels: Tensor) -> Tensor:
+        """For each point, the other classes in the order in which they seem to be near."""
+
+    @abstractmethod
+    def toward(self, classes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """A gradient that leads from the label to the class, and a finite signed estimate of the distance to go."""
+
+    def gradient(self, objective: Tensor) -> Tensor:
+        """The gradient of one value a point with respect to that point."""
+        return torch.autograd.grad(objective.sum(), self.points, retain_graph=True)[0]
+
+
+class Victim(ABC):
+    """A certified model as an attack sees it. It counts the draws spent on each image."""
+
+    def __init__(self, images: int, classes: int, device: torch.device, sigma: float) -> None:
+        self.classes = classes
+        #: The σ that the attack believes in: the scale on which observations blur. 0 for a deterministic model.
+        self.sigma = sigma
+        self.draws = torch.zeros(images, dtype=torch.long, device=device)
+
+    @abstractmethod
+    def observe(self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax") -> Observation:
+        """Look at points with `draws` draws each, which a deterministic model ignores.
+
+        Args:
+            points: Images; they must require a gradient if one is wanted.
+            rows: For each point, the position of the attacked image that it belongs to.
+            draws: Noisy copies of each point.
+            estimator: How `scores` are made differentiable: the mean softmax, or the paper's Gumbel softmax.
+        """
+
+    @abstractmethod
+    def settle(self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Search each image's ray, from the distance `start`, for the nearest point that the judge will confirm.
+
+        Returns the distances and the classes there, `NOTHING` where the ray has no such point.
+        """
+
+    def charge(self, rows: Tensor, draws: int) -> None:
+        """Count passes through the network against the images in `rows`."""
+        self.draws.index_add_(0, rows, torch.full_like(rows, draws))
+
+
+def pick(values: Tensor, classes: Tensor) -> Tensor:
+    """`values[i, classes[i]]`."""
+    return values.gather(1, classes[:, None])[:, 0]
+
+
+def best_other(values: Tensor, classes: Tensor) -> torch.return_types.max:
+    """The largest value in each row, and its column, leaving out `classes`."""
+    return values.scatter(1, classes[:, None], -math.inf).max(1)
+
+
+def against_rival(values: Tensor, classes: Tensor) -> Tensor:
+    """Each class's value less the largest other one."""
+    return pick(values, classes) - best_other(values, classes).values
+
+
+def log_odds(scores: Tensor, classes: Tensor) -> Tensor:
+    """The log odds of each class against all others. It falls as the cross-entropy rises, and never saturates."""
+    return pick(scores, classes) - scores.scatter(1, classes[:, None], -math.inf).logsumexp(1)
