@@ -1,0 +1,104 @@
+"""AutoAttack's version for randomised models (Croce and Hein, 2020): APGD on the cross-entropy, then on DLR."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgap.attacks.base import IterativeAttack, Proposals
+from certgap.attacks.closest import Closest
+from certgap.attacks.geometry import at_distance, each, norms, unit
+from certgap.certification.victim import Victim, against_rival, log_odds
+from certgap.errors import check_count, check_positive
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(kw_only=True)
+class AutoAttack(IterativeAttack):
+    """APGD has a fixed budget ε. This doubles ε until it succeeds, and then bisects, from the closest point so far.
+
+    Args:
+        steps: The iterations of each APGD run.
+        epsilon: The first budget. By default 6 times the certified radius.
+        searches: The budgets to try after the first. With 0 this is the fixed-budget attack.
+    """
+
+    steps: int = 20
+    epsilon: float | None = None
+    searches: int = 7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("searches", self.searches, 100, least=0)
+        if self.epsilon is not None:
+            check_positive("epsilon", self.epsilon)
+
+    def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
+        closest = Closest(victim, images, labels, self.refine)
+        limit = math.sqrt(images[0].numel())
+        # A loose certificate says little about the scale, and doubling up from it would use every search.
+        budget = torch.full_like(radii, self.epsilon) if self.epsilon else (6 * radii).clamp(limit / 32, limit)
+        failed_at, rows = radii.clone(), torch.arange(len(images), device=images.device)
+        for _ in range(self.searches + 1):
+            left = rows
+            for loss in (_cross_entropy, _dlr)[: 1 + (victim.classes > 2)]:  # DLR needs three classes
+                left = self._apgd(closest, left, budget[left], loss) if len(left) else left
+            failed_at[left] = budget[left]
+            found = closest.distances.isfinite()
+            budget = torch.where(found, (failed_at + closest.distances) / 2, (2 * budget).clamp(max=limit))
+            rows = (failed_at < 0.99 * closest.distances.clamp(max=limit)).nonzero()[:, 0]
+        return closest.proposals()
+
+    def _apgd(self, closest: Closest, rows: Tensor, budget: Tensor, loss: Loss) -> Tensor:
+        """One run. Returns the rows on which it failed."""
+        images = closest.images[rows]
+
+        def projected(points: Tensor) -> Tensor:
+            """The nearest point that is in both the ball and the box."""
+            offsets, clipped = points - images, points.clamp(0, 1)
+            inside = norms(clipped - images) <= budget
+            return torch.where(each(inside, points), clipped, at_distance(images, unit(offsets), budget))
+
+        points = previous = best_points = projected(closest.points[rows])
+        best_ascent, size = torch.zeros_like(points), 2 * budget
+        best = best_at_check = last = torch.full_like(budget, -math.inf)
+        rises, halved = torch.zeros_like(budget), torch.zeros_like(budget, dtype=torch.bool)
+        window = max(round(0.22 * self.steps), 1)
+        check = window
+        for step in range(self.steps + 1):
+            look = self.look(closest.victim, points, rows)
+            going = ~closest.offer(rows, look)
+            if step == self.steps or not going.any():
+                return rows[going]
+            value = loss(look.scores, closest.labels[rows])
+            ascent, value = unit(look.gradient(value * going)), value.detach()
+            better = each(value > best, points)
+            best_points, best_ascent = points.where(better, best_points), ascent.where(better, best_ascent)
+            best, rises, last = best.maximum(value), rises + (value > last), value
+
+            if step == check:  # where progress has stalled, halve the step and return to the best point
+                halved = (rises < 0.75 * window) | (~halved & (best <= best_at_check))
+                size, back = size.where(~halved, size / 2), each(halved, points)
+                points, ascent = best_points.where(back, points), best_ascent.where(back, ascent)
+                window = max(window - round(0.03 * self.steps), round(0.06 * self.steps), 1)
+                check, rises, best_at_check = check + window, torch.zeros_like(rises), best
+
+            ahead, share = projected(points + each(size, points) * ascent), 0.75 if step else 1.0
+            points, previous = projected(points + share * (ahead - points) + (1 - share) * (points - previous)), points
+            rows, images, budget, size, points, previous = (t[going] for t in (rows, images, budget, size, points, previous))
+            best, best_points, best_ascent = best[going], best_points[going], best_ascent[going]
+            best_at_check, last, rises, halved = best_at_check[going], last[going], rises[going], halved[going]
+        return rows
+
+
+def _cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
+    return -log_odds(scores, labels)
+
+
+def _dlr(scores: Tensor, labels: Tensor) -> Tensor:
+    """The difference of logits ratio, which does not depend on their scale."""
+    top = scores.topk(3).values
+    return -against_rival(scores, labels) / (top[:, 0] - top[:, 2] + 1e-12)

@@ -1,0 +1,61 @@
+"""What an attack is."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from certgap.certification.victim import Estimator, Observation, Victim
+from certgap.errors import MAX_STEP_DRAWS, MAX_STEPS, check_choice, check_count, check_positive
+
+
+class Proposals(NamedTuple):
+    """One point for each image, and the class claimed for it, which is `NOTHING` where the attack gave up."""
+
+    points: Tensor
+    classes: Tensor
+
+
+class Attack(ABC):
+    """Looks for the nearest point at which a class other than the label is certified.
+
+    Its public attributes are recorded as its settings. The global random generators are seeded before each call.
+    """
+
+    #: The attack's own estimate of σ, if it is not to know the true one.
+    sigma: float | None = None
+
+    @abstractmethod
+    def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
+        """Attack a batch of images that are certified with their labels, at the given radii."""
+
+
+@dataclass(kw_only=True)
+class IterativeAttack(Attack):
+    """Settings that the paper's attack and the baselines share.
+
+    Args:
+        steps: The most iterations.
+        draws: Noisy copies of a point at each step. A deterministic model ignores it.
+        estimator: The mean `softmax`, or the paper's straight-through `gumbel` softmax.
+        refine: End with CAAPlus's search along the ray to the closest point.
+        sigma: The attack's own estimate of σ. The judge keeps the true one.
+    """
+
+    steps: int = 100
+    draws: int = 1500
+    estimator: Estimator = "softmax"
+    refine: bool = False
+    sigma: float | None = None
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps, MAX_STEPS)
+        check_count("draws", self.draws, MAX_STEP_DRAWS, least=2)
+        check_choice("estimator", self.estimator, ("softmax", "gumbel"))
+        if self.sigma is not None:
+            check_positive("the attack's sigma", self.sigma)
+
+    def look(self, victim: Victim, points: Tensor, rows: Tensor) -> Observation:
+        """Observe the points of the images in `rows`, ready for a gradient."""
+        return victim.observe(points.detach().requires_grad_(), rows, self.draws, self.estimator)

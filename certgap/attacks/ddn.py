@@ -1,0 +1,49 @@
+"""Decoupled direction and norm (Rony et al., 2019)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgap.attacks.base import IterativeAttack, Proposals
+from certgap.attacks.closest import Closest
+from certgap.attacks.geometry import at_distance, unit
+from certgap.certification.victim import Victim, log_odds
+from certgap.errors import InputError, check_positive
+
+
+@dataclass(kw_only=True)
+class DDN(IterativeAttack):
+    """Step up the cross-entropy, on a sphere that shrinks while the point is adversarial and grows while it is not.
+
+    It uses no certificate, and has CAAPlus's draws and final search: the difference shows what the certificate adds.
+
+    Args:
+        initial_norm: The first radius of the sphere.
+        gamma: The share by which the radius changes at each step.
+    """
+
+    draws: int = 32
+    refine: bool = True
+    initial_norm: float = 1.0
+    gamma: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("initial_norm", self.initial_norm)
+        if not 0 < self.gamma < 1:
+            raise InputError(f"gamma must lie strictly between 0 and 1, not {self.gamma}")
+
+    def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
+        closest = Closest(victim, images, labels, self.refine)
+        rows, points = torch.arange(len(images), device=images.device), images
+        norm = torch.full_like(radii, self.initial_norm)
+        for step in range(self.steps):
+            look = self.look(victim, points, rows)
+            adversarial = closest.offer(rows, look)
+            ascent = unit(look.gradient(-log_odds(look.scores, labels)))
+            size = 0.01 + 0.99 * (1 + math.cos(math.pi * step / self.steps)) / 2
+            norm = (norm * torch.where(adversarial, 1 - self.gamma, 1 + self.gamma)).clamp(max=images[0].numel() ** 0.5)
+            points = at_distance(images, unit(points - images + size * ascent), norm)
+        return closest.proposals()

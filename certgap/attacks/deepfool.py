@@ -1,0 +1,59 @@
+"""DeepFool (Moosavi-Dezfooli et al., 2016)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgap.attacks.base import IterativeAttack, Proposals
+from certgap.attacks.closest import Closest
+from certgap.attacks.geometry import each, inside_box, norms, unit
+from certgap.certification.victim import Victim, pick
+from certgap.errors import check_count, check_positive
+
+
+@dataclass(kw_only=True)
+class DeepFool(IterativeAttack):
+    """Step to the nearest linearised boundary, and go on past it until the point is adversarial.
+
+    Args:
+        overshoot: The share by which a step passes the boundary.
+        candidates: The number of likeliest classes to consider, the label among them.
+    """
+
+    overshoot: float = 0.02
+    candidates: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("overshoot", self.overshoot)
+        check_count("candidates", self.candidates, 1_000_000, least=2)
+
+    def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
+        closest = Closest(victim, images, labels, self.refine)
+        rows, points, targets = torch.arange(len(images), device=images.device), images, None
+        for step in range(self.steps + 1):
+            look = self.look(victim, points, rows)
+            going = ~closest.offer(rows, look)
+            if step == self.steps or not going.any():
+                break
+            if targets is None:
+                targets = look.nearest_classes(labels)[:, : self.candidates - 1]
+            crossed = look.prediction != labels[rows]
+
+            # Past the boundary, only the lead of the predicted class is left to widen.
+            direction = unit(inside_box(look.gradient(look.lead(look.prediction) * (going & crossed)), points))
+            length = torch.where(crossed, self.overshoot * norms(points - images[rows]), torch.inf)
+            for target in targets[rows].T if not crossed.all() else ():
+                margin = pick(look.scores, target) - pick(look.scores, labels[rows])
+                gradient = inside_box(look.gradient(margin * ~crossed), points)
+                distance = (1 + self.overshoot) * margin.detach().abs() / norms(gradient)
+                nearer = ~crossed & (distance < length)
+                direction[nearer], length[nearer] = unit(gradient)[nearer], distance[nearer]
+
+            going &= length.isfinite()
+            points = (points + each(length + 1e-4, points) * direction).clamp(0, 1)
+            rows, points = rows[going], points[going]
+            if not len(rows):
+                break
+        return closest.proposals()
