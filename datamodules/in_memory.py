@@ -1,0 +1,59 @@
+"""Small images held as one tensor, and read and augmented a batch at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from certgap.datamodules.base import Images
+from certgap.errors import InputError, one_line
+
+
+@dataclass(frozen=True, eq=False)
+class TensorImages(Images):
+    """uint8 `pixels` shaped (images, channels, height, width). `augmentation` applies only when `augment` is set."""
+
+    pixels: Tensor
+    labels: Tensor
+    classes: Sequence[str]
+    augmentation: Callable[[Tensor], Tensor] | None = None
+    augment: bool = False
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        images, labels = self.__getitems__([index])
+        return images[0], int(labels)
+
+    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
+        rows = torch.as_tensor(indices)
+        pixels = self.pixels[rows]
+        if self.augment and self.augmentation:
+            pixels = self.augmentation(pixels)
+        return pixels / 255, self.labels[rows]
+
+    def select(self, indices: Tensor, *, augment: bool) -> "TensorImages":
+        return replace(self, pixels=self.pixels[indices], labels=self.labels[indices], augment=augment)
+
+
+def shift_and_flip(pixels: Tensor) -> Tensor:
+    """The usual CIFAR augmentation: a crop from the image padded by 4, and a mirror image half of the time."""
+    count, _, height, width = pixels.shape
+    crops = F.pad(pixels, (4,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    top, left = torch.randint(9, (2, count))
+    shifted = crops[torch.arange(count), :, top, left]
+    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, shifted.flip(3), shifted)
+
+
+def from_torchvision(dataset: Any, root: Path, train: bool, download: bool) -> Any:
+    """Open one of torchvision's data sets, with one clear error for whatever goes wrong."""
+    try:
+        return dataset(root, train=train, download=download)
+    except (RuntimeError, OSError, AssertionError, EOFError) as error:
+        tried = "and the download failed" if download else "and download is off"
+        raise InputError(f"data root {root} holds no intact {dataset.__name__}, {tried}: {one_line(error, 200)}") from error

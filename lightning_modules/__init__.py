@@ -1,0 +1,17 @@
+"""Training methods, one LightningModule each."""
+
+from certgap.lightning_modules.base import CertifiedModule
+from certgap.lightning_modules.consistency import ConsistencyModule
+from certgap.lightning_modules.gaussian import GaussianNoiseModule
+from certgap.lightning_modules.ibp import IBPModule
+from certgap.lightning_modules.macer import MACERModule
+from certgap.lightning_modules.smoothadv import SmoothAdvModule
+
+__all__ = [
+    "CertifiedModule",
+    "ConsistencyModule",
+    "GaussianNoiseModule",
+    "IBPModule",
+    "MACERModule",
+    "SmoothAdvModule",
+]

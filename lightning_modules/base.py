@@ -1,0 +1,109 @@
+"""What all training methods share: optimisation, logging and checkpoints."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from certgap.certification import Certifier, check_images
+from certgap.errors import InputError
+from certgap.lightning_modules import checkpoint as checkpoints
+from certgap.networks import Network
+from certgap.networks.weights import check_fits
+
+
+class CertifiedModule(LightningModule, ABC):
+    """A network and a way to train it. Subclasses give the loss, a validation metric and their kind of certifier.
+
+    Args:
+        network: Maps images in [0, 1] to logits.
+        optimizer: Builds the optimiser from the parameters. By default AdamW at a rate of 0.002.
+        lr_scheduler: Builds a scheduler, which is stepped after each epoch. By default the rate rises over the
+            first 3% of the steps, and then falls in a straight line to zero.
+    """
+
+    #: The validation metric to maximise.
+    monitor: str
+
+    def __init__(
+        self,
+        network: nn.Module,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+    ) -> None:
+        super().__init__()
+        # Checkpoints hold plain types only, so that they load without running code.
+        self.save_hyperparameters(ignore=["network", "optimizer", "lr_scheduler"])
+        self.hparams.update({key: value.item() for key, value in self.hparams.items() if hasattr(value, "item")})
+        self.network = network
+        self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
+
+    @abstractmethod
+    def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
+        """The `loss` to minimise and any terms to log, when a share `progress` of training is done."""
+
+    @abstractmethod
+    def validation_metrics(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Means over the batch, by their logged names, `monitor` among them."""
+
+    @abstractmethod
+    def certifier(self) -> Certifier:
+        """The kind of certifier that this method trains for, with its default settings."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        images, labels = batch[:2]
+        if batch_idx == 0:
+            check_images(images)
+        # Schedules are functions of the step, which Lightning restores, so they resume with no state of their own.
+        terms = self.losses(images, labels, self.global_step / self._total_steps)
+        if not terms["loss"].isfinite() and self.trainer.precision != "16-mixed":  # its scaler skips such steps
+            raise InputError(f"the training loss is not finite at step {self.global_step}; lower the learning rate")
+        if (self.global_step + 1) % max(self.trainer.log_every_n_steps, 1) == 0 or batch_idx == 0:
+            self.log_dict({f"train/{name}": value for name, value in terms.items()}, prog_bar=True)
+        return terms["loss"]
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        images, labels = batch[:2]
+        check_images(images)
+        self.log_dict(self.validation_metrics(images, labels), prog_bar=True, sync_dist=True, batch_size=len(labels))
+
+    def test_step(self, *_: Any, **__: Any) -> None:
+        """Runs no network: `CertifyAttackCallback` does the work, when the test epoch ends."""
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        total = self._total_steps = self.trainer.estimated_stepping_batches
+        if not 0 < total < math.inf:
+            raise InputError("schedules need a known length: set the trainer's max_epochs or max_steps above 0")
+        if self._make_optimizer:
+            optimizer = self._make_optimizer(self.parameters())
+        else:
+            fused = not self.trainer.gradient_clip_val  # Lightning cannot clip a fused optimiser in mixed precision
+            optimizer = torch.optim.AdamW(self.parameters(), lr=2e-3, fused=fused)
+        if self._make_scheduler:
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._make_scheduler(optimizer), "monitor": self.monitor}}
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: max(min((step + 1) / (0.03 * total), 1 - step / total), 0.0)
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        spec = self.network.spec if type(self.network) is Network else None
+        checkpoint[checkpoints.KEY] = checkpoints.describe(type(self).__name__, spec)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.description(checkpoint)
+        check_fits(self, checkpoint["state_dict"], "the checkpoint")
+
+
+def ramp(progress: float, start: float, end: float) -> float:
+    """0 until `start`, 1 from `end`, and a straight line between."""
+    return 1.0 if progress >= end else 0.0 if progress <= start else (progress - start) / (end - start)

@@ -1,0 +1,84 @@
+"""Training on noisy images (Cohen et al., 2019), which the other smoothing methods build on."""
+
+import math
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from certgap.certification import Smoothing
+from certgap.certification.statistics import signed_radius
+from certgap.errors import check_positive
+from certgap.lightning_modules.base import CertifiedModule
+from certgap.networks.inference import Forward, eval_mode, speed_up
+
+VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
+
+
+class GaussianNoiseModule(CertifiedModule):
+    """Cross-entropy on one noisy copy of each image.
+
+    Validation logs `val/accuracy` under noise and `val/acr`, the mean certified radius from 16 draws at α = 0.05.
+
+    Args:
+        network: Maps images in [0, 1] to logits.
+        sigma: The standard deviation of the noise, for training and certification.
+        optimizer: Builds the optimiser from the parameters. By default AdamW at a rate of 0.002.
+        lr_scheduler: Builds a scheduler, stepped after each epoch. By default a warm-up, then a linear decay.
+    """
+
+    monitor = "val/acr"
+
+    def __init__(
+        self,
+        network: nn.Module,
+        sigma: float,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+    ) -> None:
+        check_positive("sigma", sigma)
+        super().__init__(network, optimizer, lr_scheduler)
+        self.sigma = sigma
+        self._fast: Forward | None = None
+
+    def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
+        return {"loss": F.cross_entropy(self.logits(images + self.noise(images, 1))[0], labels)}
+
+    def certifier(self) -> Smoothing:
+        return Smoothing(sigma=self.sigma)
+
+    def noise(self, images: Tensor, copies: int) -> Tensor:
+        """Noise shaped (copies, images, ...)."""
+        return images.new_empty(copies, *images.shape).normal_(std=self.sigma)
+
+    def logits(self, noisy: Tensor) -> Tensor:
+        """Float32 logits shaped (copies, images, classes), for inputs shaped as `noise` gives them."""
+        return (self._fast or self.network)(noisy.flatten(0, 1)).float().unflatten(0, noisy.shape[:2])
+
+    def on_train_batch_start(self, batch: list[Tensor], batch_idx: int) -> None:
+        if self._fast is None and isinstance(batch[0], Tensor) and batch[0].is_floating_point():
+            example = batch[0][:4].to(self.device)
+            noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
+            with eval_mode(self.network):
+                matmuls = self.trainer.precision == "32-true"
+                self._fast = speed_up(self.network, example + self.sigma * noise, frozen=False, matmuls=matmuls).forward
+
+    def on_fit_end(self) -> None:
+        self._fast = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy must not run the original's weights through `_fast`."""
+        return super().__getstate__() | {"_fast": None}
+
+    def validation_metrics(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        draws = (self.logits(images + self.noise(images, 1))[0] for _ in range(VALIDATION_DRAWS))
+        votes = torch.stack([logits.argmax(1) == labels for logits in draws]).sum(0).cpu()
+        radii = signed_radius(votes.numpy(), 0, VALIDATION_DRAWS, VALIDATION_ALPHA, "cohen").clip(min=0)
+        acr = torch.tensor(self.sigma * radii.mean(), dtype=torch.float32, device=self.device)
+        return {"val/accuracy": votes.float().mean().to(self.device) / VALIDATION_DRAWS, self.monitor: acr}
+
+
+def log_mean_softmax(logits: Tensor) -> Tensor:
+    """The logarithm of the mean softmax over the copies in dimension 0, without underflow."""
+    return logits.log_softmax(-1).logsumexp(0) - math.log(len(logits))

@@ -1,0 +1,61 @@
+"""SmoothAdv (Salman et al., 2019): adversarial training of the smoothed classifier."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from certgap.attacks.geometry import project, unit
+from certgap.errors import MAX_STEPS, check_count, check_fraction, check_positive
+from certgap.lightning_modules.base import ramp
+from certgap.lightning_modules.gaussian import GaussianNoiseModule, log_mean_softmax
+from certgap.networks.inference import eval_mode
+
+
+class SmoothAdvModule(GaussianNoiseModule):
+    """Attack the mean softmax over fixed noises, then train on the same noisy copies of the attacked image.
+
+    Args:
+        network: Maps images in [0, 1] to logits.
+        sigma: The standard deviation of the noise.
+        epsilon: The L2 radius of the attack.
+        steps: The attack's steps, each of length 2ε / steps.
+        copies: Noisy copies of each image (m).
+        warmup: The share of training over which ε rises from 0.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        sigma: float,
+        epsilon: float = 1.0,
+        steps: int = 10,
+        copies: int = 4,
+        warmup: float = 1 / 9,
+        **kwargs: Any,
+    ) -> None:
+        check_positive("epsilon", epsilon)
+        check_count("steps", steps, MAX_STEPS)
+        check_count("copies", copies, 4096)
+        check_fraction("warmup", warmup)
+        super().__init__(network, sigma, **kwargs)
+        self.epsilon, self.steps, self.copies, self.warmup = epsilon, steps, copies, warmup
+
+    def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
+        epsilon = self.epsilon * ramp(progress, 0, self.warmup)
+        noise = self.noise(images, self.copies)
+        logits = self.logits(self.attack(images, labels, noise, epsilon) + noise)
+        loss = F.nll_loss(logits.log_softmax(-1).mean(0), labels)
+        return {"loss": loss, "epsilon": loss.new_tensor(epsilon)}
+
+    def attack(self, images: Tensor, labels: Tensor, noise: Tensor, epsilon: float) -> Tensor:
+        """Points in the box, within `epsilon` of the images, at which the label's mean softmax is low."""
+        points = images
+        with eval_mode(self.network), torch.enable_grad():
+            for _ in range(self.steps):
+                points = points.detach().requires_grad_()
+                loss = F.nll_loss(log_mean_softmax(self.logits(points + noise)), labels, reduction="sum")
+                (gradient,) = torch.autograd.grad(loss, points)
+                points = project(points.detach() + 2 * epsilon / self.steps * unit(gradient), images, epsilon)
+        return points
