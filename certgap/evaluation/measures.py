@@ -1,0 +1,70 @@
+"""The definition of every metric, on arrays with one entry an image.
+
+A distance is infinite where no example is confirmed. A median or share of nothing is NaN, never 0.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Flags = NDArray[np.bool_]
+
+
+def median(values: Floats) -> float:
+    """The middle value, or the mean of the two middle values."""
+    return float(np.median(values)) if len(values) else math.nan
+
+
+def mean(values: Floats | Flags) -> float:
+    """The mean, or the share of flags that are set."""
+    return float(np.mean(values, dtype=np.float64)) if len(values) else math.nan
+
+
+def success(distance: Floats) -> float:
+    """The share of attacked images with a confirmed example."""
+    return mean(np.isfinite(distance))
+
+
+def r50(distance: Floats) -> float:
+    """The median distance of the successes. It flatters an attack that fails on hard images; see `median`."""
+    return median(distance[np.isfinite(distance)])
+
+
+def gaps_in_percent(distance: Floats, radius: Floats) -> Floats:
+    """The percentage by which each success lies beyond its certificate."""
+    found = np.isfinite(distance) & (radius > 0)
+    return 100 * (distance[found] - radius[found]) / radius[found]
+
+
+def percent_c(distance: Floats, radius: Floats) -> float:
+    """The median of those."""
+    return median(gaps_in_percent(distance, radius))
+
+
+def best_shares(distances: Floats) -> list[float]:
+    """For each column of (images, attacks), the share of images on which it is the closest. Ties split the credit."""
+    wins = np.isfinite(distances) & (distances == distances.min(1, initial=math.inf, keepdims=True))
+    return [mean(credit) for credit in (wins / np.maximum(wins.sum(1, keepdims=True), 1)).T]
+
+
+def paired_ratios(distance: Floats, other: Floats) -> Floats:
+    """The ratios of two attacks' distances, on the images that both broke."""
+    common = np.isfinite(distance) & np.isfinite(other) & (other > 0)
+    return distance[common] / other[common]
+
+
+def average_certified_radius(radius: Floats, correct: Flags) -> float:
+    """The mean radius, in which a wrong or abstained image counts as 0."""
+    return mean(radius * correct)
+
+
+def certified_accuracy(radius: Floats, correct: Flags, at: float) -> float:
+    """A lower bound on the robust accuracy at a radius."""
+    return mean(correct & (radius >= at))
+
+
+def accuracy_under_attack(distance: Floats, wrong: Flags, at: float) -> float:
+    """An upper bound on it: only a wrong prediction or a confirmed example counts against it, not an abstention."""
+    return mean(~wrong & (distance > at))

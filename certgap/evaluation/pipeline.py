@@ -1,0 +1,100 @@
+"""The work on one group of images: certify, attack, judge."""
+
+import random
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from certgap.attacks import Attack
+from certgap.certification import CertifiedModel
+from certgap.certification.base import ABSTAIN, derive_seed
+from certgap.errors import InputError
+from certgap.evaluation.judge import judge
+from certgap.evaluation.records import AttackRecord, Record
+from certgap.evaluation.run_folder import example_path
+
+#: The draws with which an attack that misjudges σ certifies the clean image for itself.
+OWN_CERTIFICATE_DRAWS = 1500
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global random generators, and afterwards put them back as they were."""
+    states = random.getstate(), np.random.get_state()
+    gpus = [device] if device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            random.seed(seed)
+            np.random.seed(seed % (1 << 32))
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each step draws from a seed of its own, made from the run's, the group's first index and the step's purpose.
+
+    So no result depends on the other groups, the other attacks or the process that ran it.
+    """
+
+    model: CertifiedModel
+    judge_samples: int
+    seed: int
+
+    def certify(self, indices: list[int], images: Tensor, labels: Tensor) -> list[Record]:
+        """Records without attacks."""
+        started = time.perf_counter()
+        found = self.model.certify(images, derive_seed(self.seed, indices[0], "certify"))
+        seconds = (time.perf_counter() - started) / len(indices)
+        predictions = [None if value == ABSTAIN else value for value in found.prediction.tolist()]
+        votes = [None] * len(indices) if found.votes is None else found.votes.tolist()
+        columns = (indices, labels.tolist(), predictions, found.radius.tolist(), found.at_ceiling.tolist(), votes)
+        return [Record(*values, seconds) for values in zip(*columns, strict=True)]
+
+    def attack(
+        self, records: list[Record], images: Tensor, attacks: Mapping[str, Attack]
+    ) -> tuple[list[Record], dict[str, np.ndarray]]:
+        """The records with these attacks added, and the examples by the paths that the records give them."""
+        rows = [row for row, record in enumerate(records) if record.correct]
+        records, examples = list(records), {}
+        for name, attack in attacks.items() if rows else ():
+            seed = derive_seed(self.seed, records[0].index, "attack", name)
+            verdicts, points = self._run(name, attack, [records[row] for row in rows], images[rows], seed)
+            for row, verdict, point in zip(rows, verdicts, points.cpu().numpy(), strict=True):
+                path = None if verdict.status == "failed" else example_path(name, records[row].index)
+                examples |= {path: point} if path else {}
+                records[row] = replace(records[row], attacks=records[row].attacks | {name: replace(verdict, example=path)})
+        return records, examples
+
+    def _run(
+        self, name: str, attack: Attack, records: list[Record], images: Tensor, seed: int
+    ) -> tuple[list[AttackRecord], Tensor]:
+        labels = torch.tensor([record.label for record in records], device=images.device)
+        radii = images.new_tensor([record.radius for record in records])
+        started = time.perf_counter()
+        victim = self.model.victim(len(images), self.judge_samples, derive_seed(seed, "noise"), attack.sigma)
+        with seeded(derive_seed(seed, "global"), images.device):
+            if attack.sigma is not None:  # the true certificate would give the true σ away
+                look = victim.observe(images, torch.arange(len(images), device=images.device), OWN_CERTIFICATE_DRAWS)
+                radii = look.radius * (look.prediction == labels)
+            points, classes = attack.propose(victim, images.clone(), labels.clone(), radii)
+        draws = victim.draws.tolist()
+        seconds = time.perf_counter() - started
+
+        if points.shape != images.shape or classes.shape != labels.shape or classes.is_floating_point():
+            raise InputError(f"attack {name!r} must propose one point, shaped like its image, and one class for each image")
+        points, classes = points.detach().to(images), classes.to(labels)
+        verdicts = judge(self.model, images, labels, points, classes, self.judge_samples, derive_seed(seed, "judge"))
+        shares = [count / sum(draws) if any(draws) else 1 / len(draws) for count in draws]
+        timed = zip(verdicts, shares, draws, strict=True)
+        return [replace(verdict, seconds=seconds * share, draws=count) for verdict, share, count in timed], points

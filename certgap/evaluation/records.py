@@ -1,0 +1,61 @@
+"""One record an image. Every metric, table and plot is a function of these."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["confirmed", "unconfirmed", "failed"]
+
+
+@dataclass(frozen=True)
+class AttackRecord:
+    """What became of one attack on one image."""
+
+    #: `unconfirmed`: a point was proposed, and the judge said no. `failed`: nothing was proposed.
+    status: Status
+    distance: float | None = None
+    #: The class that the judge certified at the example, and that certificate.
+    prediction: int | None = None
+    radius: float = 0.0
+    seconds: float = 0.0
+    draws: int = 0
+    #: The example's file, relative to the run folder.
+    example: str | None = None
+
+    @property
+    def upper_bound(self) -> float | None:
+        """The distance, if the example is confirmed."""
+        return self.distance if self.status == "confirmed" else None
+
+
+@dataclass(frozen=True)
+class Record:
+    """An image's certificate and attacks. An abstention has no prediction, and radius 0."""
+
+    index: int
+    label: int
+    prediction: int | None
+    radius: float
+    at_ceiling: bool = False
+    votes: list[int] | None = None
+    seconds: float = 0.0
+    attacks: dict[str, AttackRecord] = field(default_factory=dict)
+
+    @property
+    def correct(self) -> bool:
+        """Certified with the true label. Only such images are attacked."""
+        return self.prediction == self.label
+
+    def closest(self) -> tuple[str, AttackRecord] | None:
+        """The confirmed example with the smallest distance, and its attack's name."""
+        confirmed = [(name, found) for name, found in self.attacks.items() if found.upper_bound is not None]
+        return min(confirmed, key=lambda item: item[1].distance or 0.0, default=None)
+
+    def to_json(self) -> str:
+        attacks = {name: vars(attack) for name, attack in self.attacks.items()}
+        return json.dumps(vars(self) | {"attacks": attacks}, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, line: str | bytes) -> "Record":
+        values = json.loads(line)
+        return cls(**values | {"attacks": {name: AttackRecord(**found) for name, found in values["attacks"].items()}})

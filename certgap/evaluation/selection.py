@@ -1,0 +1,104 @@
+"""The chosen test images, read by index and checked."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
+
+from certgap.certification import check_images
+from certgap.errors import MAX_IMAGES, InputError, check_count, one_line
+
+
+def check_selection(images: int | None, indices: Sequence[int] | None) -> None:
+    """The checks that need no data."""
+    if images is not None:
+        check_count("images", images, MAX_IMAGES)
+    if indices is not None:
+        check_count("the number of indices", len(indices), MAX_IMAGES)
+        seen: set[int] = set()
+        for index in indices:
+            check_count("an index", index, 1 << 62, least=0)
+            if index in seen:
+                raise InputError(f"indices has duplicates: {index} is given twice")
+            seen.add(index)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Sorted positions in a data set whose items, once collated, start with images and labels."""
+
+    dataset: Dataset[Any]
+    indices: list[int]
+    collate: Callable[[Any], Any]
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset[Any],
+        images: int | None,
+        indices: Sequence[int] | None,
+        collate: Callable[[Any], Any] | None = None,
+    ) -> "Selection":
+        """`indices`; or else `images` evenly spaced ones; or else all."""
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise InputError("an iterable data set has no indices to record or resume by: use one with __getitem__ and __len__")
+        size = len(dataset)
+        if not size:
+            raise InputError("the test set is empty")
+        if indices is None:
+            count = images or size
+            check_count("the number of images", count, MAX_IMAGES)
+            if count > size:
+                raise InputError(f"images = {count}, but the test set has only {size}; None (null in YAML) takes them all")
+            indices = [i * size // count for i in range(count)]
+        elif max(indices) >= size:
+            raise InputError(f"index {max(indices)} is past the end of the test set, which has {size} images")
+        return cls(dataset, sorted(map(int, indices)), collate or default_collate)
+
+    def read(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Float32 images in [0, 1] and their labels, on the CPU."""
+        items = [self.dataset[index] for index in indices]
+        try:
+            batch = self.collate(items)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(f"the test images must be tensors of one shape: {one_line(error)}") from error
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise InputError(f"a batch must be (images, labels, ...), not a {type(batch).__name__}")
+        images, labels = batch[0], torch.as_tensor(batch[1]).cpu()
+        check_images(images)
+        if len(images) != len(indices) or labels.numel() != len(indices) or (labels != labels.long()).any():
+            raise InputError("each test image needs one whole number as its label, and a batch must keep every image")
+        return images.detach().cpu().float().clamp(0, 1).contiguous(), labels.long().flatten()
+
+    def sample(self) -> Tensor:
+        """A few images from all over the selection."""
+        return self.read(self.indices[:: -(-len(self.indices) // 16)])[0]
+
+    def fingerprint(self, classes: int, shape: torch.Size) -> str:
+        """A hash of the images and labels. Reading them all here finds a bad one before any long work."""
+        digest, step = hashlib.sha256(), max((1 << 20) // shape.numel(), 1)
+        for start in range(0, len(self.indices), step):
+            indices = self.indices[start : start + step]
+            images, labels = self.read(indices)
+            if images.shape[1:] != shape:
+                raise InputError(f"the test images must have one shape, not {list(shape)} and {list(images.shape[1:])}")
+            if start == 0 and not torch.equal(images, self.read(indices)[0]):
+                raise InputError("the test set gives other pixels each time it is read: remove its random augmentation")
+            for index, label in zip(indices, labels.tolist(), strict=True):
+                if not 0 <= label < classes:
+                    raise InputError(f"image {index} has the label {label}, out of range for a network of {classes} classes")
+            for part in (torch.tensor(indices), images, labels):
+                digest.update(part.numpy().data)
+        return digest.hexdigest()
+
+    def class_names(self) -> list[str] | None:
+        """The data set's `classes`, if it has them."""
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", None)
+        return [str(name) for name in names] if isinstance(names, list | tuple) else None
