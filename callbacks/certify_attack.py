@@ -1,0 +1,135 @@
+"""Certify and attack at the end of `Trainer.test`."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+
+from certgap.attacks import Attack
+from certgap.callbacks.tensorboard import log_figures, scalars
+from certgap.certification import Certifier, Smoothing
+from certgap.errors import InputError
+from certgap.evaluation.run import Result, Settings, evaluate
+from certgap.evaluation.run_folder import REPORT
+from certgap.evaluation.selection import Selection
+from certgap.lightning_modules import CertifiedModule
+from certgap.reporting import console_summary, load_run, write_report
+
+
+class CertifyAttackCallback(Callback):
+    """Certifies test images, attacks those that are certified with their label, and has each example judged.
+
+    After `Trainer.test`, `result` holds the folder, the summary and the records. A stopped run resumes by itself.
+
+    Args:
+        images: How many evenly spaced test images to take, or None for all.
+        indices: Positions in the test set, in place of `images`.
+        attacks: Attacks by name. By default CAAPlus; `{}` only certifies.
+        certifier: By default the module's own kind. `Smoothing` takes σ from the module unless it has its own.
+        judge_samples: The fresh draws on which each example is tested.
+        output_dir: The run folder. By default it is named from a hash of whatever determines the results.
+        seed: Seeds all noise.
+    """
+
+    def __init__(
+        self,
+        images: int | None = 100,
+        indices: Sequence[int] | None = None,
+        attacks: dict[str, Attack] | None = None,
+        certifier: Certifier | None = None,
+        judge_samples: int = 10_000,
+        output_dir: str | Path | None = None,
+        seed: int = 0,
+    ) -> None:
+        indices = indices.tolist() if hasattr(indices, "tolist") else indices  # type: ignore[union-attr]
+        self.settings = Settings(images, indices, attacks, judge_samples, output_dir, seed)
+        if certifier is not None:
+            self.settings.attacks_for(certifier)
+        self.certifier = certifier
+        self.result: Result | None = None
+        self._limit: int | float | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "test":
+            return
+        self.result = None
+        self.settings.attacks_for(self._certifier(pl_module))
+        # Lightning walks the loader before the hook. Unless a test step wants the batches, one is enough.
+        if type(pl_module).test_step is CertifiedModule.test_step:
+            self._limit, trainer.limit_test_batches = trainer.limit_test_batches, 1
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._limit is not None:
+            trainer.limit_test_batches, self._limit = self._limit, None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "test")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader = _test_loader(trainer, pl_module)
+        selection = Selection.of(loader.dataset, self.settings.images, self.settings.indices, loader.collate_fn)
+        selection.read(selection.indices[:2])
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.received_sigterm:
+            raise SystemExit(128 + signal.SIGTERM)
+        loader = _test_loader(trainer, pl_module)
+        if bar := getattr(trainer.progress_bar_callback, "progress", None):
+            bar.stop()  # Rich's live display would fight with our bar for the terminal
+        self.result = result = evaluate(
+            pl_module.network if type(pl_module).forward is CertifiedModule.forward else pl_module,  # type: ignore[arg-type]
+            loader.dataset,
+            self._certifier(pl_module),
+            self.settings,
+            root=trainer.default_root_dir,
+            collate=loader.collate_fn,
+            distributed=trainer.world_size > 1,
+            progress_bar=trainer.progress_bar_callback is not None,
+            on_complete=lambda path: write_report([load_run(path)], path / REPORT),
+        )
+        # Every rank has the same values, so the reduction changes nothing.
+        pl_module.log_dict(scalars(result.summary["metrics"]), sync_dist=True, reduce_fx="max")
+        if trainer.is_global_zero:
+            run = load_run(result.path)
+            for logger in trainer.loggers:
+                if isinstance(logger, TensorBoardLogger):
+                    log_figures(logger.experiment, run, trainer.global_step)
+            print(f"\n{console_summary(run)}\n\nResults: {result.path}\nReport:  {result.path / REPORT}")
+
+    def _certifier(self, module: LightningModule) -> Certifier:
+        if self.certifier is None and not isinstance(module, CertifiedModule):
+            raise InputError(f"{type(module).__name__} is not one of certgap's modules: give the callback a certifier")
+        certifier = self.certifier or module.certifier()  # type: ignore[operator]
+        if isinstance(certifier, Smoothing) and certifier.sigma is None:
+            if (sigma := getattr(module, "sigma", None)) is None:
+                raise InputError(f"{type(module).__name__} has no sigma: use Smoothing(sigma=...)")
+            return replace(certifier, sigma=sigma)
+        return certifier
+
+
+def _test_loader(trainer: Trainer, module: LightningModule) -> DataLoader[Any]:
+    """The one test loader, unless reading straight from its data set would give other images than it does."""
+    loaders = trainer.test_dataloaders
+    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
+    if len(loaders) != 1:
+        raise InputError(f"there are {len(loaders)} test loaders, and a run is about one: call test once for each")
+    if not isinstance(loader := loaders[0], DataLoader):
+        raise InputError(f"the test loader must be a DataLoader, not a {type(loader).__name__}")
+    for owner in filter(None, (module, getattr(trainer, "datamodule", None))):
+        for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+            if is_overridden(hook, owner):
+                raise InputError(f"{hook} would not be applied to the test images: move it into the data set or network")
+    if not isinstance(loader.dataset, IterableDataset):  # which the selection refuses by name
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        whole = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+        whole = whole and (type(sampler) is DistributedSampler or len(sampler) == len(loader.dataset))  # type: ignore[arg-type]
+        if type(loader.batch_sampler) is not BatchSampler or not whole:
+            raise InputError("the test loader has a sampler of its own, or no batches: choose images with a Subset or `indices`")
+    return loader

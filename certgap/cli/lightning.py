@@ -1,0 +1,111 @@
+"""`certgap fit`, `validate` and `test`, through LightningCLI."""
+
+import logging
+import warnings
+from typing import Any, NoReturn
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
+
+import certgap.datamodules  # noqa: F401 (so that short class names resolve)
+from certgap.callbacks import CertifyAttackCallback
+from certgap.cli.arguments import Arguments, prepare
+from certgap.errors import InputError
+from certgap.lightning_modules import CertifiedModule
+from certgap.networks.hardware import has_bf16
+
+
+def run(arguments: list[str]) -> None:
+    """Run a command line that starts with `fit`, `validate` or `test`."""
+    quieten_lightning()
+    try:
+        _CLI(prepare(arguments))
+    except (ValueError, TypeError) as error:  # jsonargparse wraps what a constructor raises
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise cause or error from None
+
+
+def quieten_lightning() -> None:
+    """Drop Lightning's banners, and advice that does not apply here."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    for advice in ("does not have many workers", "args parameter is intended", "LeafSpec", "smaller than the logging"):
+        warnings.filterwarnings("ignore", f".*{advice}")
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(message) from None
+
+
+class _CLI(LightningCLI):
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+        super().__init__(
+            CertifiedModule,
+            subclass_mode_model=True,
+            args=arguments.line,
+            parser_class=_Parser,
+            seed_everything_default=0,
+            trainer_defaults={"default_root_dir": "runs", "enable_model_summary": False, "max_epochs": 10},
+            save_config_kwargs={"overwrite": True},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the command in hand, since each parser takes time to build."""
+        command = self.arguments.line[0]
+        return {command: LightningCLI.subcommands()[command] | {"weights_only", "verbose"}}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(CertifyAttackCallback, "evaluation")
+
+    def _parse_ckpt_path(self) -> None:
+        """LightningCLI would let the checkpoint override the command line. `prepare` has done the opposite."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = {**self._get(self.config_init, "trainer"), **kwargs}
+        given = settings["callbacks"] or []
+        given = given if isinstance(given, list) else [given]
+        extra: list[Callback] = []
+        if self.subcommand == "test" and not any(isinstance(callback, CertifyAttackCallback) for callback in given):
+            extra.append(self._get(self.config_init, "evaluation"))
+        if self.subcommand == "fit":
+            if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in given):
+                extra.append(ModelCheckpoint(filename="last", enable_version_counter=False))
+            on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
+            if settings["precision"] is None and has_bf16(torch.device("cuda" if on_gpu else "cpu")):
+                settings["precision"] = "bf16-mixed"
+        return self._instantiate_trainer(settings, extra)
+
+    def after_instantiate_classes(self) -> None:
+        if self.datamodule is None:
+            raise InputError("no data: give --data (such as MNISTDataModule) and --data.root, or a --config")
+        if self.subcommand != "fit" and self.arguments.checkpoint is None and not self._has_weights():
+            raise InputError("the network is untrained: give --ckpt_path, or the network's `weights` or `pretrained`")
+        for name in ("sigma", "epsilon", "norm"):
+            trained, now = (self.arguments.trained_with or {}).get(name), self.model.hparams.get(name)
+            if None not in (trained, now) and trained != now:
+                rank_zero_only(print)(f"Using {name} = {now} as given; the checkpoint was trained with {trained}.")
+
+    def _has_weights(self) -> bool:
+        return bool(getattr(self.model.network, "loaded", False))
+
+    def fit(self, **kwargs: Any) -> None:
+        self.trainer.fit(**kwargs, weights_only=True)
+        if self.trainer.is_global_zero:
+            print(", ".join(f"{name} {value:.4g}" for name, value in self.trainer.callback_metrics.items()))
+            if path := getattr(self.trainer.checkpoint_callback, "best_model_path", None):
+                print(f"Checkpoint: {path}")
+
+    def validate(self, **kwargs: Any) -> None:
+        self.trainer.validate(**kwargs, weights_only=True)
+
+    def test(self, **kwargs: Any) -> None:
+        self.trainer.test(**kwargs, weights_only=True, verbose=False)

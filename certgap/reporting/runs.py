@@ -1,0 +1,124 @@
+"""A run folder or a published log, ready to be shown."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from certgap.errors import InputError
+from certgap.evaluation.gallery import Exhibit, read_gallery
+from certgap.evaluation.records import Record
+from certgap.evaluation.run_folder import MANIFEST, RECORDS, SUMMARY, RunFolder
+from certgap.evaluation.summary import Columns, alerts, summarise
+from certgap.reporting.certification_log import read_log
+
+
+@dataclass(frozen=True)
+class Run:
+    """Records, and the manifest that they were made under. A published log has none."""
+
+    name: str
+    path: Path
+    records: list[Record]
+    manifest: dict[str, Any] = field(default_factory=dict)
+    complete: bool = True
+    gallery: list[Exhibit] = field(default_factory=list)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.manifest.get("settings", {})
+
+    @property
+    def certifier(self) -> dict[str, Any]:
+        return self.settings.get("certifier", {})
+
+    @property
+    def attacks(self) -> list[str]:
+        return list(self.settings.get("attacks", ()))
+
+    @property
+    def norm(self) -> str:
+        return "L∞" if self.certifier.get("norm") == "inf" else "L2"
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns.of(self.records, self.attacks)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """As in `summary.json`, by the same code. A log does not say which radii were at the ceiling."""
+        return summarise(self.records, self.attacks, self.norm == "L∞") | ({} if self.manifest else {"at_ceiling": None})
+
+    @property
+    def alerts(self) -> list[str]:
+        """What a reader must see before any number."""
+        found = alerts(self.metrics, self.manifest.get("classes"), self.certifier.get("alpha"))
+        if not self.complete:
+            done = f"{len(self.records):,} of {self.settings['images']:,} images are finished"
+            found.insert(0, f"Incomplete run: {done}, and the numbers cover only those. Run it again to resume.")
+        return found
+
+    @property
+    def guarantee(self) -> str:
+        """What the numbers promise, in one sentence."""
+        if not self.manifest:
+            return "A published log does not record its σ, draws or confidence: its radii hold as its authors state."
+        holds = f"no change of the image within its {self.norm} radius alters the"
+        if "alpha" not in self.certifier:
+            return f"For each image, {holds} network's prediction, and each confirmed example does alter it."
+        return (
+            f"For each image, {holds} smoothed classifier's prediction, and each confirmed example does alter it; "
+            f"each such statement is wrong with a probability of at most {self.certifier['alpha']:g}."
+        )
+
+    def class_name(self, label: int | None) -> str:
+        names = self.manifest.get("class_names") or []
+        return names[label] if label is not None and label < len(names) else str(label)
+
+
+def load_run(path: str | Path) -> Run:
+    """Open a run folder, finished or not, or a certification log."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return Run(path.stem, path, read_log(path))
+    folder = RunFolder(path)
+    if (manifest := folder.read_json(MANIFEST)) is None:
+        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}")
+    attacks = set(manifest["settings"]["attacks"])
+    records = [r for r in folder.read_records().values() if not r.correct or r.attacks.keys() >= attacks]
+    if not records:
+        raise InputError(f"{path} has no finished image in its {RECORDS} yet")
+    complete = folder.read_json(SUMMARY) is not None and len(records) == manifest["settings"]["images"]
+    return Run(path.resolve().name, path, records, manifest, complete, read_gallery(folder) if complete else [])
+
+
+def distinctly_named(runs: list[Run]) -> list[Run]:
+    """The runs, with a number added to any name that an earlier one has."""
+    named: dict[str, Run] = {}
+    for run in runs:
+        name, copy = run.name, 1
+        while name.casefold() in named:
+            name = f"{run.name} ({(copy := copy + 1)})"
+        named[name.casefold()] = run if name == run.name else replace(run, name=name)
+    return list(named.values())
+
+
+def comparison_notices(runs: list[Run]) -> list[str]:
+    """The ways in which the runs' numbers are not comparable."""
+    own = [run for run in runs if run.manifest]
+
+    def method(run: Run) -> str:
+        c = run.certifier
+        return f"{c['bound']} bound, n = {c['samples']:,}, α = {c['alpha']:g}" if "bound" in c else c["class"]
+
+    notices = []
+    positions = {tuple((record.index, record.label) for record in run.records) for run in runs}
+    if len(positions) > 1 or len({run.settings["images_sha256"] for run in own}) > 1:
+        counts = "; ".join(f"{run.name}: {len(run.records):,}" for run in runs)
+        notices.append(f"The runs are on different images ({counts}).")
+    for what, value, among in (("norms", lambda run: run.norm, runs), ("bounds", method, own)):
+        if len(set(map(value, among))) > 1:
+            notices.append(f"The runs use different {what} ({'; '.join(f'{r.name}: {value(r)}' for r in among)}).")
+    if own and len(own) < len(runs):
+        notices.append("A published log does not record its bound or draws. Most use the cohen bound, n = 100,000, α = 0.001.")
+    return notices

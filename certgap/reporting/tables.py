@@ -1,0 +1,151 @@
+"""A run's tables, as text cells that the console, the page and the exports all show."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from certgap.evaluation import measures
+from certgap.reporting.runs import Run
+
+MISSING, ALL_ATTACKS = "–", "best of all"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows under a header. The first column holds names, which may be a user's."""
+
+    key: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def _show(value: float | None, form: str) -> str:
+    return MISSING if value is None else format(value, form)
+
+
+def certification_table(runs: Sequence[Run]) -> Table:
+    """One row a run."""
+    forms = {"images": "d", "accuracy": ".1%", "abstention": ".1%", "acr": ".3f", "median_radius": ".3f"}
+    forms |= {"at_ceiling": ".1%", "seconds": ".3g"}
+    header = ["run", "images", "accuracy", "abstained", "ACR", "median radius", "at ceiling", "seconds"]
+    rows = [[run.name, *(_show(run.metrics[key], form) for key, form in forms.items())] for run in runs]
+    note = (
+        "ACR is the mean radius, with 0 for a wrong or abstained image. The ceiling is the largest radius that the "
+        "draws can certify: there, a part of the gap measures their number and not the model."
+    )
+    return Table("certification", "Certificates", header, rows, note)
+
+
+def accuracy_table(run: Run) -> Table:
+    """The two bounds on robust accuracy, at the radii where there is something to see."""
+    lower, upper = run.metrics["certified_accuracy"], run.metrics.get("accuracy_under_attack")
+    radii = [at for at in lower if lower[at] or (upper and upper[at] > min(upper.values()))] or list(lower)[:1]
+    rows = [["certified (lower bound)", *(f"{lower[at]:.1%}" for at in radii)]]
+    if upper:
+        rows.append(["under attack (upper bound)", *(f"{upper[at]:.1%}" for at in radii)])
+    return Table("accuracy", "Robust accuracy", [f"{run.norm} radius", *radii], rows)
+
+
+def attack_table(run: Run) -> Table:
+    """The paper's table."""
+    forms = {"success": ".1%", "proposed": ".1%", "best": ".1%", "r50": ".3f", "r50_of_all": ".3f", "percent_c": ".1f"}
+    forms |= {"percent_c_below_ceiling": ".1f", "seconds": ".3g", "draws": ".0f"}
+    header = ["attack", "success", "proposed", "best", "r50", "r50 of all", "%-C", "%-C below ceiling", "seconds", "draws"]
+
+    def row(name: str, values: dict[str, Any]) -> list[str]:
+        cells = {key: _show(values.get(key), form) for key, form in forms.items()}
+        if values["r50_of_all"] is None and run.metrics["attacked"]:
+            cells["r50_of_all"] = "∞"
+        return [name, *cells.values()]
+
+    rows = [row(name, values) for name, values in run.metrics["attacks"].items()]
+    if len(rows) > 1:
+        rows.append(row(ALL_ATTACKS, run.metrics["all_attacks"]))
+    note = (
+        f"Over the {run.metrics['attacked']:,} images that are certified with their label. r50 is the median distance "
+        "of the confirmed examples, and %-C the median percentage by which they lie beyond the certificate. Both "
+        "flatter an attack that fails on hard images; r50 of all counts a failure as infinite."
+    )
+    return Table("attacks", "Attacks", header, rows, note)
+
+
+def interval_table(run: Run) -> Table:
+    """The attacks' main figures with their uncertainty."""
+    correct, radius = run.columns.correct, run.columns.radius[run.columns.correct]
+    rows = []
+    for name, distances in run.columns.distances.items():
+        distance, values = distances[correct], run.metrics["attacks"][name]
+        found = np.isfinite(distance)
+        gaps = measures.gaps_in_percent(distance, radius)
+        cells = [
+            _with_interval(values["success"], ".1%", _bootstrap_share(found)),
+            _with_interval(values["r50"], ".3f", _bootstrap_median(distance[found])),
+            _with_interval(values["percent_c"], ".1f", _bootstrap_median(gaps)),
+        ]
+        rows.append([name, *cells])
+    note = "95% percentile intervals, from 2,000 bootstrap resamples of the images."
+    return Table("intervals", "Uncertainty", ["attack", "success", "r50", "%-C"], rows, note)
+
+
+def ratio_table(run: Run) -> Table:
+    """Each attack against each other one."""
+    distances = run.columns.distances
+
+    def cell(name: str, other: str) -> str:
+        ratios = measures.paired_ratios(distances[name], distances[other])
+        return _with_interval(run.metrics["attacks"][name]["ratio_to"].get(other), ".3f", _bootstrap_median(ratios))
+
+    rows = [[name, *(cell(name, other) for other in distances)] for name in distances]
+    note = (
+        "The median of the row's distance over the column's, on the images that both broke, with its 95% bootstrap "
+        "interval. Below 1, the row's attack is the closer one."
+    )
+    return Table("ratios", "Paired distance ratios", ["attack", *distances], rows, note)
+
+
+def run_tables(run: Run) -> list[Table]:
+    """All tables about one run."""
+    makers: list[Callable[[Run], Table]] = [accuracy_table]
+    makers += [attack_table, interval_table] * bool(run.attacks) + [ratio_table] * (len(run.attacks) > 1)
+    return [make(run) for make in makers]
+
+
+def console_summary(run: Run) -> str:
+    """The main tables as plain text, with any alerts last, where a terminal shows them."""
+    tables = [certification_table([run]), accuracy_table(run), *[attack_table(run) for _ in run.attacks[:1]]]
+    texts = [
+        tabulate(t.rows, t.header, disable_numparse=True, colalign=["left"] + ["right"] * (len(t.header) - 1)) for t in tables
+    ]
+    return "\n\n".join([*texts, *run.alerts])
+
+
+RESAMPLES = 2000
+
+
+def _with_interval(value: float | None, form: str, resampled: np.ndarray) -> str:
+    if value is None or not len(resampled):
+        return _show(value, form)
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return f"{value:{form}} [{low:{form}}, {high:{form}}]"
+
+
+def _bootstrap_share(flags: np.ndarray) -> np.ndarray:
+    if len(flags) < 2:
+        return np.zeros(0)
+    return np.random.default_rng(0).binomial(len(flags), flags.mean(), RESAMPLES) / len(flags)
+
+
+def _bootstrap_median(values: np.ndarray) -> np.ndarray:
+    """The medians of resamples, drawn directly: a resample's middle ranks are order statistics of uniforms."""
+    if (count := len(values)) < 2:
+        return np.zeros(0)
+    generator, rank = np.random.default_rng(0), (count + 1) // 2
+    lower = generator.beta(rank, count + 1 - rank, RESAMPLES)
+    upper = lower if count % 2 else lower + (1 - lower) * generator.beta(1, count - rank, RESAMPLES)
+    positions = np.minimum((np.stack([lower, upper]) * count).astype(int), count - 1)
+    return np.sort(values)[positions].mean(0)

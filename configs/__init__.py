@@ -1,0 +1,1 @@
+"""Ready-made YAML configs for `certgap fit` and `certgap test`."""

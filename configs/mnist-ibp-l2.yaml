@@ -1,0 +1,18 @@
+# The paper's IBP experiment: two convolutions and two linear layers on MNIST, verified at L2 0.3.
+model:
+  class_path: IBPModule
+  init_args:
+    network: {class_path: Network, init_args: {name: ibp_small}}
+    epsilon: 0.3
+    norm: 2
+    kappa: 0.2
+    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.004, weight_decay: 0.0, fused: true}}
+data:
+  class_path: MNISTDataModule
+  init_args: {root: data, batch_size: 128}
+trainer:
+  max_epochs: 20
+  check_val_every_n_epoch: 2
+  default_root_dir: runs/mnist-ibp-l2
+evaluation:
+  images: 200

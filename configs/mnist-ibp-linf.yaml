@@ -1,0 +1,20 @@
+# The small IBP network on MNIST, verified at L∞ 0.1. Attacks are L2 only, so none runs.
+model:
+  class_path: IBPModule
+  init_args:
+    network: {class_path: Network, init_args: {name: ibp_small}}
+    epsilon: 0.1
+    norm: .inf
+    kappa: 0.2
+    overshoot: 1.3
+    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.004, weight_decay: 0.0, fused: true}}
+data:
+  class_path: MNISTDataModule
+  init_args: {root: data, batch_size: 128}
+trainer:
+  max_epochs: 16
+  check_val_every_n_epoch: 2
+  default_root_dir: runs/mnist-ibp-linf
+evaluation:
+  images: 200
+  attacks: {}
