@@ -2,24 +2,38 @@
 
 import signal
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from certgap.attacks import Attack
 from certgap.callbacks.tensorboard import log_figures, scalars
 from certgap.certification import Certifier, Smoothing
 from certgap.errors import InputError
+from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.run import Result, Settings, evaluate
 from certgap.evaluation.run_folder import REPORT
 from certgap.evaluation.selection import Selection
 from certgap.lightning_modules import CertifiedModule
+from certgap.networks.inference import eval_mode
 from certgap.reporting import console_summary, load_run, write_report
+
+#: The metrics that `Trainer.test` returns and prints. Loggers get all of them.
+HEADLINES = ("accuracy", "acr", "success", "r50", "r50_of_all", "percent_c")
 
 
 class CertifyAttackCallback(Callback):
@@ -53,23 +67,26 @@ class CertifyAttackCallback(Callback):
             self.settings.attacks_for(certifier)
         self.certifier = certifier
         self.result: Result | None = None
-        self._limit: int | float | None = None
+        self._undo = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "test":
             return
         self.result = None
         self.settings.attacks_for(self._certifier(pl_module))
+        # Lightning's own loop draws a seed for the loader, and after an error leaves the module in eval mode.
+        self._undo.enter_context(borrowed_generators(torch.device("cpu")))
+        self._undo.enter_context(eval_mode(pl_module))
         # Lightning walks the loader before the hook. Unless a test step wants the batches, one is enough.
         if type(pl_module).test_step is CertifiedModule.test_step:
-            self._limit, trainer.limit_test_batches = trainer.limit_test_batches, 1
+            self._undo.callback(setattr, trainer, "limit_test_batches", trainer.limit_test_batches)
+            trainer.limit_test_batches = 1
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._limit is not None:
-            trainer.limit_test_batches, self._limit = self._limit, None
+        self._undo.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "test")
+        self._undo.close()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader = _test_loader(trainer, pl_module)
@@ -93,11 +110,14 @@ class CertifyAttackCallback(Callback):
             progress_bar=trainer.progress_bar_callback is not None,
             on_complete=lambda path: write_report([load_run(path)], path / REPORT),
         )
+        values = scalars(result.summary["metrics"])
+        headlines = {key: values.pop(key) for key in list(values) if key.rpartition("/")[2] in HEADLINES}
         # Every rank has the same values, so the reduction changes nothing.
-        pl_module.log_dict(scalars(result.summary["metrics"]), sync_dist=True, reduce_fx="max")
+        pl_module.log_dict(headlines, sync_dist=True, reduce_fx="max")
         if trainer.is_global_zero:
             run = load_run(result.path)
             for logger in trainer.loggers:
+                logger.log_metrics(values, trainer.global_step)
                 if isinstance(logger, TensorBoardLogger):
                     log_figures(logger.experiment, run, trainer.global_step)
             print(f"\n{console_summary(run)}\n\nResults: {result.path}\nReport:  {result.path / REPORT}")
@@ -125,11 +145,15 @@ def _test_loader(trainer: Trainer, module: LightningModule) -> DataLoader[Any]:
     for owner in filter(None, (module, getattr(trainer, "datamodule", None))):
         for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
             if is_overridden(hook, owner):
-                raise InputError(f"{hook} would not be applied to the test images: move it into the data set or network")
+                raise InputError(
+                    f"{hook} would not be applied to the test images: move it into the data set or network"
+                )
     if not isinstance(loader.dataset, IterableDataset):  # which the selection refuses by name
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         whole = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
         whole = whole and (type(sampler) is DistributedSampler or len(sampler) == len(loader.dataset))  # type: ignore[arg-type]
         if type(loader.batch_sampler) is not BatchSampler or not whole:
-            raise InputError("the test loader has a sampler of its own, or no batches: choose images with a Subset or `indices`")
+            raise InputError(
+                "the test loader has a sampler of its own, or no batches: choose images with a Subset or `indices`"
+            )
     return loader

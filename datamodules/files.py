@@ -78,7 +78,9 @@ def class_folders(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
-def transforms(size: int | None, resize: int | None, augmentation: str, own: tuple[int, int]) -> tuple[Transform, Transform]:
+def transforms(
+    size: int | None, resize: int | None, augmentation: str, own: tuple[int, int]
+) -> tuple[Transform, Transform]:
     """The transforms for testing and training, to images of `size`, or of their `own` height and width."""
     from torchvision import transforms as T  # importing torchvision takes seconds
 

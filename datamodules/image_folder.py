@@ -55,4 +55,6 @@ class ImageFolderDataModule(ImageDataModule):
             raise InputError(f"test class {min(unknown)!r} has no folder in {training}")
         samples = [(path, label) for label, name in enumerate(classes) for path in folders.get(name, ())]
         width, height = read_image(samples[0][0], self.mode).size
-        return FileImages(samples, classes, self.mode, *transforms(self.size, self.resize, self.augmentation, (height, width)))
+        return FileImages(
+            samples, classes, self.mode, *transforms(self.size, self.resize, self.augmentation, (height, width))
+        )

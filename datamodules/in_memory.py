@@ -56,4 +56,6 @@ def from_torchvision(dataset: Any, root: Path, train: bool, download: bool) -> A
         return dataset(root, train=train, download=download)
     except (RuntimeError, OSError, AssertionError, EOFError) as error:
         tried = "and the download failed" if download else "and download is off"
-        raise InputError(f"data root {root} holds no intact {dataset.__name__}, {tried}: {one_line(error, 200)}") from error
+        raise InputError(
+            f"data root {root} holds no intact {dataset.__name__}, {tried}: {one_line(error, 200)}"
+        ) from error

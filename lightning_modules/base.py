@@ -89,7 +89,10 @@ class CertifiedModule(LightningModule, ABC):
             fused = not self.trainer.gradient_clip_val  # Lightning cannot clip a fused optimiser in mixed precision
             optimizer = torch.optim.AdamW(self.parameters(), lr=2e-3, fused=fused)
         if self._make_scheduler:
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._make_scheduler(optimizer), "monitor": self.monitor}}
+            return {
+                "optimizer": optimizer,
+                "lr_scheduler": {"scheduler": self._make_scheduler(optimizer), "monitor": self.monitor},
+            }
         scheduler = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: max(min((step + 1) / (0.03 * total), 1 - step / total), 0.0)
         )

@@ -21,5 +21,7 @@ def description(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
             "the checkpoint was not written by certgap; load other weights with the network's `weights` and `preset`"
         )
     if (found := checkpoint[KEY]["format"]) > FORMAT:
-        raise InputError(f"the checkpoint has format version {found}, and this certgap reads up to {FORMAT}: upgrade it")
+        raise InputError(
+            f"the checkpoint has format version {found}, and this certgap reads up to {FORMAT}: upgrade it"
+        )
     return checkpoint[KEY]

@@ -58,7 +58,9 @@ class IBPModule(CertifiedModule):
         images = channels_last(images)
         share = ramp(progress, self.ramp_start, self.ramp_end)
         epsilon, kappa = share * self.overshoot * self.epsilon, 1 - share * (1 - self.kappa)
-        clean = F.cross_entropy(self.network(images).float(), labels)
+        # Without weight the clean pass is only for the log, and for batch norm's statistics.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and kappa > 0):
+            clean = F.cross_entropy(self.network(images).float(), labels)
         worst = F.cross_entropy(-self._margins(images, labels, epsilon), labels)
         schedule = {"epsilon": clean.new_tensor(epsilon), "kappa": clean.new_tensor(kappa)}
         return {"loss": kappa * clean + (1 - kappa) * worst, "clean": clean, "worst_case": worst} | schedule

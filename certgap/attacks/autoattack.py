@@ -88,7 +88,9 @@ class AutoAttack(IterativeAttack):
 
             ahead, share = projected(points + each(size, points) * ascent), 0.75 if step else 1.0
             points, previous = projected(points + share * (ahead - points) + (1 - share) * (points - previous)), points
-            rows, images, budget, size, points, previous = (t[going] for t in (rows, images, budget, size, points, previous))
+            rows, images, budget, size, points, previous = (
+                t[going] for t in (rows, images, budget, size, points, previous)
+            )
             best, best_points, best_ascent = best[going], best_points[going], best_ascent[going]
             best_at_check, last, rises, halved = best_at_check[going], last[going], rises[going], halved[going]
         return rows

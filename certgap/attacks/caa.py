@@ -54,7 +54,9 @@ class CAA(IterativeAttack):
             ascent = unit(look.gradient(_top_two_gap(look) * ~certified))
             home = images[rows] - points
             direction = torch.where(each(certified, points), unit(home), ascent * each(1 - 2 * on_label, points))
-            forward = ((1 + self.delta) * ball_exit(points, direction, centres, sizes)).clamp(self.min_step, self.max_step)
+            forward = ((1 + self.delta) * ball_exit(points, direction, centres, sizes)).clamp(
+                self.min_step, self.max_step
+            )
             back = torch.minimum((0.95 * radius).clamp(max=self.max_step), norms(home))
             length = torch.where(on_label, forward, torch.where(certified, back, min(4 * self.min_step, self.max_step)))
             points = (points + each(length, points) * direction).clamp(0, 1)

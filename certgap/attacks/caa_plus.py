@@ -1,5 +1,6 @@
 """CAAPlus: certgap's own certification-aware attack."""
 
+import itertools
 import math
 from dataclasses import dataclass, fields
 
@@ -8,15 +9,26 @@ from torch import Tensor
 
 from certgap.attacks.base import Attack, Proposals
 from certgap.attacks.closest import search_ray
-from certgap.attacks.geometry import at_distance, dots, each, norms, unit
+from certgap.attacks.geometry import at_distance, dots, norms, unit
 from certgap.certification.victim import Victim
 from certgap.errors import MAX_STEP_DRAWS, InputError, check_count, check_positive
 
-#: The heats of the race between target classes: (targets, steps, share of a step's draws).
-HEATS = ((9, 2, 0.25), (4, 4, 0.5), (2, 4, 1.0))
-#: The winner's least and most further steps, and the loss of distance to gradient noise at which it stops.
-FINAL_STEPS, MOST_FINAL_STEPS, TOLERANCE = 10, 120, 0.004
-MEMORY = 2.5
+
+@dataclass(frozen=True)
+class _Schedule:
+    #: The heats of the race between target classes: (targets, steps, share of a step's draws).
+    heats: tuple[tuple[int, int, float], ...]
+    #: The winner's least and most further steps.
+    final_steps: tuple[int, int]
+    #: The newest gradient has a weight of `memory / (step + memory)` in the average.
+    memory: float
+
+
+_NOISY = _Schedule(((9, 3, 0.125), (4, 10, 0.25), (2, 16, 0.25)), (20, 120), 4.0)
+# Without noise a step costs one pass, and the boundary has many local minima, so the race is longer.
+_EXACT = _Schedule(((9, 20, 1.0), (4, 20, 1.0), (2, 20, 1.0)), (30, 30), 6.0)
+#: The winner stops once the noise in its direction costs less than this share of its distance.
+TOLERANCE = 0.004
 
 
 @dataclass(kw_only=True)
@@ -44,53 +56,53 @@ class CAAPlus(Attack):
             check_positive("the attack's sigma", self.sigma)
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
-        rows = torch.arange(len(images), device=images.device)
-        targets = victim.observe(images, rows, 2 * self.draws).nearest_classes(labels)[:, : HEATS[0][0]]
+        schedule, rows = _NOISY if victim.sigma else _EXACT, torch.arange(len(images), device=images.device)
+        targets = victim.observe(images, rows, 2 * self.draws).nearest_classes(labels)[:, : schedule.heats[0][0]]
         owners = rows.repeat_interleave(targets.shape[1])
-        race = _Candidates(owners, targets.flatten(), torch.zeros_like(images[owners]), radii[owners], radii[owners] * 0)
+        race = _Candidates(
+            owners, targets.flatten(), torch.zeros_like(images[owners]), radii[owners], 0 * radii[owners]
+        )
+        rates = (schedule.memory / (step + schedule.memory) for step in itertools.count())
 
-        step = 0
-        for width, steps, share in HEATS:
+        for width, steps, share in schedule.heats:
             race = race.nearest(len(images), width)
             for _ in range(math.ceil(steps * self.effort)):
-                self._advance(victim, race, images, labels, radii, step, max(round(share * self.draws), 4))
-                step += 1
+                _advance(victim, race, images, labels, radii, next(rates), round(share * self.draws))
 
         race = race.nearest(len(images), 1)
-        winners = race.select(rows)
-        for final in range(1, math.ceil(MOST_FINAL_STEPS * self.effort) + 1):
-            self._advance(victim, race, images, labels, radii, step + final, max(self.draws, 4))
+        winners, (least, most) = race.select(rows), (math.ceil(n * self.effort) for n in schedule.final_steps)
+        for step in range(1, most + 1):
+            _advance(victim, race, images, labels, radii, next(rates), self.draws)
             winners.direction[race.owner], winners.distance[race.owner] = race.direction, race.distance
-            if final >= FINAL_STEPS * self.effort:
-                race = race.select(race.loss_to_noise() > TOLERANCE / self.effort)
-                if not len(race.owner):
-                    break
+            # Large images and deep networks have noisier gradients, and so go on for longer.
+            if step >= least and not len((race := race.select(race.loss_to_noise() > TOLERANCE / self.effort)).owner):
+                break
         return search_ray(victim, images, labels, unit(winners.direction), winners.distance, rows, self.effort)
 
-    @staticmethod
-    def _advance(
-        victim: Victim, race: "_Candidates", images: Tensor, labels: Tensor, radii: Tensor, step: int, draws: int
-    ) -> None:
-        origins = images[race.owner]
-        points = at_distance(origins, race.direction, race.distance).requires_grad_()
-        gradient, to_go = victim.observe(points, race.owner, draws).toward(race.target, labels[race.owner])
-        # Where the network is flat, any direction is better than none.
-        gradient = unit(gradient)
-        gradient = torch.where(each(norms(gradient) > 0, gradient), gradient, unit(torch.randn_like(gradient)))
 
-        # Early gradients come from far away and are forgotten fast. Later ones are averaged, against their noise.
-        rate = MEMORY / (step + MEMORY)
-        race.direction = race.direction.lerp(gradient, rate)
-        race.weight = (1 - rate) ** 2 * race.weight + rate**2
+def _advance(
+    victim: Victim, race: "_Candidates", images: Tensor, labels: Tensor, radii: Tensor, rate: float, draws: int
+) -> None:
+    """One step of every candidate. The first, from the image itself, has a `rate` of 1."""
+    origins, diagonal = images[race.owner], math.sqrt(images[0].numel())
+    points = at_distance(origins, race.direction, race.distance).requires_grad_()
+    gradient, to_go = victim.observe(points, race.owner, max(draws, 4)).toward(race.target, labels[race.owner])
+    gradient = unit(gradient)
+    if (flat := norms(gradient) == 0).any():  # where the network is flat, any direction is better than none
+        gradient[flat] = unit(torch.randn_like(gradient[flat]))
+    # Early gradients come from far away and are soon forgotten. Later ones are averaged, against their noise.
+    race.direction = race.direction.lerp(gradient, rate)
+    race.weight = (1 - rate) ** 2 * race.weight + rate**2
 
+    # The box wastes a part of each step outward, and an estimate from one look can be wild.
+    if rate == 1:
+        distance = (to_go / 0.8).clamp(max=diagonal / 8)
+    else:
         offsets = points.detach() - origins
-        # The box wastes a part of each step outward.
-        progress = dots(unit(race.direction), unit(offsets)).clamp_min(0.5) if step else 0.8
-        reached, stride = norms(offsets), max(rate, 0.3)
-        distance = race.distance + stride * to_go / progress if step else to_go / progress
-        if step:  # an estimate from one look can be wild
-            distance = distance.clamp(reached / 2, 2 * race.distance + victim.sigma + 1e-3)
-        race.distance = distance.clamp(max=math.sqrt(images[0].numel()) / (1 if step else 8)).maximum(radii[race.owner])
+        useful = dots(unit(race.direction), unit(offsets)).clamp_min(0.5)
+        distance = race.distance + max(rate, 0.3) * to_go / useful
+        distance = distance.clamp(norms(offsets) / 2, (2 * race.distance + victim.sigma + 1e-3).clamp(max=diagonal))
+    race.distance = distance.maximum(radii[race.owner])  # the certificate rules out anything nearer
 
 
 @dataclass

@@ -50,7 +50,9 @@ class CarliniWagner(IterativeAttack):
                 ascent = look.gradient(lead * ~adversarial)
                 if constant is None:  # twice the c that would balance the two terms at a flat boundary
                     slope = norms(ascent).clamp_min(1e-15)
-                    constant = 4 * (lead.detach().abs() / slope).clamp(max=images[0].numel() ** 0.5).maximum(radii) / slope
+                    constant = (
+                        4 * (lead.detach().abs() / slope).clamp(max=images[0].numel() ** 0.5).maximum(radii) / slope
+                    )
                 constant = (constant * torch.where(adversarial, 0.93, 1.1)).clamp(1e-15, 1e15)
 
                 descent = 2 * (points.detach() - images) - each(constant, images) * ascent

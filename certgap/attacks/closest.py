@@ -37,7 +37,11 @@ class Closest:
         distances = norms(points - self.images[rows])
         closer = adversarial & (distances < self.distances[rows])
         kept = rows[closer]
-        self.points[kept], self.classes[kept], self.distances[kept] = points[closer], look.prediction[closer], distances[closer]
+        self.points[kept], self.classes[kept], self.distances[kept] = (
+            points[closer],
+            look.prediction[closer],
+            distances[closer],
+        )
         return closer
 
     def proposals(self) -> Proposals:

@@ -46,7 +46,7 @@ class DeepFool(IterativeAttack):
             length = torch.where(crossed, self.overshoot * norms(points - images[rows]), torch.inf)
             for target in targets[rows].T if not crossed.all() else ():
                 margin = pick(look.scores, target) - pick(look.scores, labels[rows])
-                gradient = inside_box(look.gradient(margin * ~crossed), points)
+                gradient = look.gradient(margin * ~crossed)
                 distance = (1 + self.overshoot) * margin.detach().abs() / norms(gradient)
                 nearer = ~crossed & (distance < length)
                 direction[nearer], length[nearer] = unit(gradient)[nearer], distance[nearer]

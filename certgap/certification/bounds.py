@@ -89,7 +89,9 @@ class _BoundedModel(CertifiedModel):
         return _ExactVictim(self, images)
 
 
-def _largest_verified(margin_at: Callable[[Tensor, Tensor], Tensor], known: Tensor, margin: Tensor, limit: float) -> Tensor:
+def _largest_verified(
+    margin_at: Callable[[Tensor, Tensor], Tensor], known: Tensor, margin: Tensor, limit: float
+) -> Tensor:
     """Search upward from the radii `known` to hold, by the Illinois form of regula falsi.
 
     Only a radius whose margin was seen to be positive is returned, so the result is sound whatever the search does.
@@ -124,7 +126,9 @@ class _ExactVictim(Victim):
         check_finite(logits.isfinite().all())
         return _ExactObservation(self, points, logits)
 
-    def settle(self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0) -> tuple[Tensor, Tensor]:
+    def settle(
+        self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """Widen the step until the boundary is bracketed, and then halve the bracket."""
         low, high = torch.zeros_like(start), torch.full_like(start, math.inf)
         classes, trial = torch.full_like(labels, NOTHING), start.clamp_min(1e-6)

@@ -60,7 +60,9 @@ class _Relaxation:
         self.lines[position] = _pool_lines(layer.apply, lower, upper) if is_pool else _relu_lines(lower, upper)  # type: ignore[arg-type]
         return lower, upper
 
-    def lower_bounds(self, depth: int, owners: Tensor, plus: Tensor | None = None, minus: Tensor | None = None) -> Tensor:
+    def lower_bounds(
+        self, depth: int, owners: Tensor, plus: Tensor | None = None, minus: Tensor | None = None
+    ) -> Tensor:
         """For each entry, a lower bound on `output[plus] − output[minus]` after `depth` layers, for its owner image."""
         step = max(PASS_VALUES // max(shape.numel() for shape in self.shapes[: depth + 1]), 1)
         bounds = self.images.new_empty(len(owners))
@@ -79,7 +81,11 @@ class _Relaxation:
             layer, shape = self.layers[position], self.shapes[position]
             if isinstance(layer, Affine):
                 constant += rows.flatten(1) @ self.biases[position].flatten()
-                rows = layer.transposed(rows, shape) if isinstance(layer, Weighted) else transpose(layer.apply, rows, shape)
+                rows = (
+                    layer.transposed(rows, shape)
+                    if isinstance(layer, Weighted)
+                    else transpose(layer.apply, rows, shape)
+                )
                 continue
             # A positive coefficient takes the line below, and a negative one the line above.
             below, slope, intercept = (line[owners] for line in self.lines[position])

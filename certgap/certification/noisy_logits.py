@@ -1,4 +1,4 @@
-"""Differentiable logits of many noisy copies of a point, for attacks. Certificates and verdicts never use this noise."""
+"""Differentiable logits of noisy copies of a point, for attacks. Certificates and verdicts never use this noise."""
 
 from typing import Any
 

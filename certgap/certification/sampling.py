@@ -37,7 +37,10 @@ class Sampler:
             yield
             return
         torch.set_num_threads(1)  # new threads start with this count too
-        self._pool, self._workers = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)), threads
+        self._pool, self._workers = (
+            ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)),
+            threads,
+        )
         try:
             yield
         finally:
@@ -62,7 +65,11 @@ class Sampler:
         """`forward` on any number of inputs. A chunk that overflows a GPU's memory is halved from then on."""
         while True:
             try:
-                return forward(inputs) if len(inputs) <= self._fits else torch.cat([*map(forward, inputs.split(self._fits))])
+                return (
+                    forward(inputs)
+                    if len(inputs) <= self._fits
+                    else torch.cat([*map(forward, inputs.split(self._fits))])
+                )
             except torch.OutOfMemoryError:
                 if self._fits == 1:
                     raise

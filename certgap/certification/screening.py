@@ -46,7 +46,9 @@ class Screen:
 
     @classmethod
     @torch.no_grad()
-    def calibrate(cls, sampler: Sampler, rough: Forward, images: Tensor, sigma: float, draws: int, seed: int) -> "Screen":
+    def calibrate(
+        cls, sampler: Sampler, rough: Forward, images: Tensor, sigma: float, draws: int, seed: int
+    ) -> "Screen":
         """Fix the threshold at twice the largest error of the margin, on draws that are never counted."""
         seen: list[tuple[Tensor, Tensor]] = []
 

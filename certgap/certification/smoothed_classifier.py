@@ -34,7 +34,9 @@ class SmoothedClassifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         key = (images.shape[1:], images.device)
         if key not in self._victims:
-            model = Smoothing(sigma=self.sigma, precision="float32").bind(self.network, Job(images.detach(), len(images)))
+            model = Smoothing(sigma=self.sigma, precision="float32").bind(
+                self.network, Job(images.detach(), len(images))
+            )
             self._victims[key] = model.victim(1, self.draws, self.seed)
         rows = torch.zeros(len(images), dtype=torch.long, device=images.device)
         return self._victims[key].observe(images, rows, self.draws, self.estimator).scores

@@ -10,7 +10,16 @@ from torch.special import ndtri
 
 from certgap.certification import statistics
 from certgap.certification.noisy_logits import NoiseTable, NoisyLogits
-from certgap.certification.victim import NOTHING, Estimator, Observation, Ray, Victim, against_rival, best_other, log_odds
+from certgap.certification.victim import (
+    NOTHING,
+    Estimator,
+    Observation,
+    Ray,
+    Victim,
+    against_rival,
+    best_other,
+    log_odds,
+)
 
 if TYPE_CHECKING:
     from certgap.certification.smoothing import SmoothedModel
@@ -19,7 +28,10 @@ if TYPE_CHECKING:
 GUMBEL_SCALE = 100.0
 #: Standard errors to spare at the end of a search, so that the judge confirms nearly every example.
 SAFETY = 2.8
+#: A step outward, over the one that the surplus would need at its steepest.
 OUTWARD = 1.4
+#: The softmax temperature at the boundary, over the spread of the margin.
+TEMPERATURE = 0.3
 
 
 class SmoothedVictim(Victim):
@@ -31,7 +43,9 @@ class SmoothedVictim(Victim):
         self.judge_margin = statistics.least_margin(judge_draws, model.settings.alpha, model.settings.bound)
         self.table: NoiseTable | None = None
 
-    def observe(self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax") -> "_SmoothedObservation":
+    def observe(
+        self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax"
+    ) -> "_SmoothedObservation":
         self.table = self.table or NoiseTable(points[0].numel(), self.sigma, self.seed, points.device)
         self.charge(rows, draws)
         logits = NoisyLogits.apply(points, self.model.sampler, self.table, draws, lambda i: self.charge(rows[i], 1))
@@ -39,13 +53,19 @@ class SmoothedVictim(Victim):
             logits = logits.clamp_min(1e-37).log()
         return _SmoothedObservation(self, points, logits, estimator, self.table.generator)
 
-    def settle(self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0) -> tuple[Tensor, Tensor]:
+    def settle(
+        self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """Newton steps on the surplus, from cheap looks while it is large and from one careful look at the end."""
         distances, classes = start.clone(), labels.clone()
         live = torch.arange(len(rows), device=rows.device)
         fine = max(round(2400 * effort), 200)
         # (draws, safety, the surplus in units of σ that is close enough, the most looks)
-        for draws, safety, close, looks in ((fine // 12, 0.7, 0.2, 10), (fine // 5, 1.3, 0.2, 4), (fine, SAFETY, 0.15, 4)):
+        for draws, safety, close, looks in (
+            (fine // 12, 0.7, 0.2, 10),
+            (fine // 5, 1.3, 0.2, 4),
+            (fine, SAFETY, 0.15, 4),
+        ):
             settled = []
             for attempt in range(looks):
                 if not len(live):
@@ -146,9 +166,6 @@ class _SmoothedObservation(Observation):
 
     def _of(self, classes: Tensor) -> Tensor:
         return self.logits.gather(2, classes.view(-1, 1, 1).expand(-1, self.draws, 1))[..., 0]
-
-
-TEMPERATURE = 0.3
 
 
 def _log_mean_softmax(logits: Tensor) -> Tensor:

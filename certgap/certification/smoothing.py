@@ -92,20 +92,18 @@ class SmoothedModel(CertifiedModel):
         self.execution = {"precision": "float32", "rewrite": self.sampler.network.method, "chunk": self.sampler.chunk}
 
         self._exact = self.sampler.voter(self.sampler.network.forward)
-        self._voter: Voter = self._exact
-        self._block = self.sampler.chunk
+        self.voter: Voter = self._exact
+        # Noise comes in blocks of several chunks, which gives screening's close calls a batch of their own.
+        self.block = self.sampler.chunk * min(max((1 << 19) // (example[0].numel() * self.sampler.chunk), 1), 8)
         if rough and settings.precision == "bf16":
-            self._voter, self.execution["precision"] = self.sampler.voter(rough), "bf16"
+            self.voter, self.execution["precision"] = self.sampler.voter(rough), "bf16"
         elif rough:
             draws = min(max(job.images * settings.samples // 200, 256), 4096)
             with self.sampler.threads():
                 found = Screen.calibrate(self.sampler, rough, job.sample, sigma, draws, derive_seed(job.seed, "screen"))
             if settings.precision == "screened" or found.close_share < 0.3:
-                self._voter = found
+                self.voter = found
                 self.execution |= {"precision": "screened", "screening_threshold": found.threshold}
-        if self.device.type == "cpu" and settings.precision != "bf16":
-            # Blocks of several chunks give the close calls a batch. Float32 uses the same, and so the same noise.
-            self._block *= min(max((2 << 20) // (example[0].numel() * self._block), 1), 8) if screen else 1
 
         work = GROUP_WORK * (1 if self.device.type == "cpu" else 100)
         self.group_size = int(min(max(work // (self.profile.multiply_adds * max(settings.samples, 10_000)), 1), 32))
@@ -123,9 +121,9 @@ class SmoothedModel(CertifiedModel):
     def count_votes(self, points: Tensor, draws: int, seed: int) -> Tensor:
         """Each point's votes for each class."""
         try:
-            return self.sampler.count_votes(points, self.sigma, draws, seed, self._voter, self._block)
+            return self.sampler.count_votes(points, self.sigma, draws, seed, self.voter, self.block)
         except ScreeningFailed:
-            return self.sampler.count_votes(points, self.sigma, draws, seed, self._exact, self._block)
+            return self.sampler.count_votes(points, self.sigma, draws, seed, self._exact, self.block)
 
     def certify(self, images: Tensor, seed: int) -> Certificates:
         classes = self.count_votes(images, self.settings.selection_samples, derive_seed(seed, "select")).argmax(1)
@@ -140,7 +138,9 @@ class SmoothedModel(CertifiedModel):
         top, other = counts.gather(1, classes[:, None])[:, 0], counts.scatter(1, classes[:, None], 0).amax(1)
         signed = statistics.signed_radius(top.numpy(), other.numpy(), draws, self.settings.alpha, self.settings.bound)
         radius = sigma * torch.from_numpy(signed).clamp_min(0)
-        return Certificates(torch.where(radius > 0, classes, ABSTAIN), radius, top == draws, torch.stack([top, other], 1))
+        return Certificates(
+            torch.where(radius > 0, classes, ABSTAIN), radius, top == draws, torch.stack([top, other], 1)
+        )
 
     def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
         return SmoothedVictim(self, images, judge_draws, seed, sigma or self.sigma)

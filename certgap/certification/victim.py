@@ -82,7 +82,9 @@ class Victim(ABC):
         """
 
     @abstractmethod
-    def settle(self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0) -> tuple[Tensor, Tensor]:
+    def settle(
+        self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """Search each image's ray, from the distance `start`, for the nearest point that the judge will confirm.
 
         Returns the distances and the classes there, `NOTHING` where the ray has no such point.

@@ -1,6 +1,7 @@
 """Preparing a command line for LightningCLI: config files, and the model that a checkpoint describes."""
 
 import json
+import re
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -15,6 +16,8 @@ from certgap.networks.weights import read_file
 from certgap.tabular import read_text
 
 MAX_CONFIG_VALUES = 1_000_000
+#: Counts are often written like 1e5, which the parser would take for a fraction and refuse.
+_POWER = re.compile(r"\d+[eE]\+?\d\d?$")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ def prepare(arguments: list[str]) -> Arguments:
     for argument in rest:
         option, equals, value = argument.partition("=")
         if option not in ("--config", "-c", "--ckpt_path"):
-            line.append(argument)
+            last = value if equals else argument
+            line.append(argument.removesuffix(last) + str(int(float(last))) if _POWER.match(last) else argument)
             has_model |= option == "--model"
             continue
         if not (value := value if equals else next(rest, "")):
@@ -58,7 +62,9 @@ def prepare(arguments: list[str]) -> Arguments:
         if command != "fit":
             line.insert(0, f"--model={yaml.safe_dump(json.loads(json.dumps(model)), default_flow_style=True)}")
     elif not has_model:
-        raise InputError(f"{path} holds a network or module of your own: also give the --config that it was trained with")
+        raise InputError(
+            f"{path} holds a network or module of your own: also give the --config that it was trained with"
+        )
     return Arguments([command, *line, f"--ckpt_path={path}"], path, settings)
 
 
@@ -93,3 +99,7 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.YAMLError(f"the key {key.value!r} is given twice, again on line {key.start_mark.line + 1}")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("!power", _POWER, list("0123456789"))
+_Loader.add_constructor("!power", lambda _, node: int(float(node.value)))

@@ -1,6 +1,7 @@
 """`certgap fit`, `validate` and `test`, through LightningCLI."""
 
 import logging
+import re
 import warnings
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ import certgap.datamodules  # noqa: F401 (so that short class names resolve)
 from certgap.callbacks import CertifyAttackCallback
 from certgap.cli.arguments import Arguments, prepare
 from certgap.errors import InputError
+from certgap.evaluation.run import Settings
 from certgap.lightning_modules import CertifiedModule
 from certgap.networks.hardware import has_bf16
 
@@ -40,7 +42,9 @@ def quieten_lightning() -> None:
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(message) from None
+        # For an optional setting, jsonargparse also lists why the value is not None, and repeats the value.
+        noise = r"Does not validate against .*|Subtypes: .*|Errors:|- Expected a <class 'NoneType'>|Given value.*"
+        raise InputError(re.sub(noise, "", message).replace('Parser key "config":', "").replace("Parser key", "in"))
 
 
 class _CLI(LightningCLI):
@@ -74,8 +78,13 @@ class _CLI(LightningCLI):
         given = settings["callbacks"] or []
         given = given if isinstance(given, list) else [given]
         extra: list[Callback] = []
+        evaluation = self._get(self.config_init, "evaluation")
         if self.subcommand == "test" and not any(isinstance(callback, CertifyAttackCallback) for callback in given):
-            extra.append(self._get(self.config_init, "evaluation"))
+            extra.append(evaluation)
+        elif self.subcommand == "test" and (evaluation.certifier or evaluation.settings != Settings()):
+            raise InputError(
+                "set up the evaluation either under `evaluation` or among the trainer's callbacks, not both"
+            )
         if self.subcommand == "fit":
             if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in given):
                 extra.append(ModelCheckpoint(filename="last", enable_version_counter=False))
@@ -92,6 +101,8 @@ class _CLI(LightningCLI):
         for name in ("sigma", "epsilon", "norm"):
             trained, now = (self.arguments.trained_with or {}).get(name), self.model.hparams.get(name)
             if None not in (trained, now) and trained != now:
+                if getattr(self._get(self.config_init, "evaluation").certifier, name, None) not in (None, now):
+                    raise InputError(f"the model's {name} is given as {now}, but the certifier has another: give one")
                 rank_zero_only(print)(f"Using {name} = {now} as given; the checkpoint was trained with {trained}.")
 
     def _has_weights(self) -> bool:

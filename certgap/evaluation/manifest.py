@@ -69,7 +69,9 @@ def merge(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str
     kept = {name: settings for name, settings in old["attacks"].items() if name in started}
     shared = {name: new["attacks"].get(name, settings) for name, settings in kept.items()}
     found = _differences(old | {"attacks": kept}, new | {"attacks": shared})
-    if not found and not np.allclose(stored["probe"], wanted["probe"], rtol=0, atol=1e-3 * np.abs(stored["probe"]).max()):
+    if not found and not np.allclose(
+        stored["probe"], wanted["probe"], rtol=0, atol=1e-3 * np.abs(stored["probe"]).max()
+    ):
         found = ["the network gives other logits, though its weights are the same"]
     if found:
         raise InputError(f"{where} holds a run with other settings ({'; '.join(found)}); use another output_dir")
@@ -86,4 +88,6 @@ def _differences(old: Any, new: Any, name: str = "") -> list[str]:
         return [line for key in keys for line in _differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))]
     if old == new:
         return []
-    return [f"other {name.removesuffix('_sha256')}" if name.endswith("_sha256") else f"{name} was {old}, and is now {new}"]
+    return [
+        f"other {name.removesuffix('_sha256')}" if name.endswith("_sha256") else f"{name} was {old}, and is now {new}"
+    ]

@@ -1,9 +1,7 @@
 """The work on one group of images: certify, attack, judge."""
 
-import random
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,29 +13,12 @@ from certgap.certification import CertifiedModel
 from certgap.certification.base import ABSTAIN, derive_seed
 from certgap.errors import InputError
 from certgap.evaluation.judge import judge
+from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.run_folder import example_path
 
 #: The draws with which an attack that misjudges σ certifies the clean image for itself.
 OWN_CERTIFICATE_DRAWS = 1500
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the global random generators, and afterwards put them back as they were."""
-    states = random.getstate(), np.random.get_state()
-    gpus = [device] if device.type == "cuda" else []
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            random.seed(seed)
-            np.random.seed(seed % (1 << 32))
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu.index].manual_seed(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 @dataclass(frozen=True)
@@ -73,7 +54,9 @@ class Pipeline:
             for row, verdict, point in zip(rows, verdicts, points.cpu().numpy(), strict=True):
                 path = None if verdict.status == "failed" else example_path(name, records[row].index)
                 examples |= {path: point} if path else {}
-                records[row] = replace(records[row], attacks=records[row].attacks | {name: replace(verdict, example=path)})
+                records[row] = replace(
+                    records[row], attacks=records[row].attacks | {name: replace(verdict, example=path)}
+                )
         return records, examples
 
     def _run(
@@ -83,7 +66,7 @@ class Pipeline:
         radii = images.new_tensor([record.radius for record in records])
         started = time.perf_counter()
         victim = self.model.victim(len(images), self.judge_samples, derive_seed(seed, "noise"), attack.sigma)
-        with seeded(derive_seed(seed, "global"), images.device):
+        with borrowed_generators(images.device, derive_seed(seed, "global")):
             if attack.sigma is not None:  # the true certificate would give the true σ away
                 look = victim.observe(images, torch.arange(len(images), device=images.device), OWN_CERTIFICATE_DRAWS)
                 radii = look.radius * (look.prediction == labels)
@@ -92,7 +75,9 @@ class Pipeline:
         seconds = time.perf_counter() - started
 
         if points.shape != images.shape or classes.shape != labels.shape or classes.is_floating_point():
-            raise InputError(f"attack {name!r} must propose one point, shaped like its image, and one class for each image")
+            raise InputError(
+                f"attack {name!r} must propose one point, shaped like its image, and one class for each image"
+            )
         points, classes = points.detach().to(images), classes.to(labels)
         verdicts = judge(self.model, images, labels, points, classes, self.judge_samples, derive_seed(seed, "judge"))
         shares = [count / sum(draws) if any(draws) else 1 / len(draws) for count in draws]

@@ -18,7 +18,8 @@ from certgap.certification import Certifier, Job
 from certgap.errors import MAX_DRAWS, InputError, check_count
 from certgap.evaluation import manifest as manifests
 from certgap.evaluation.gallery import write_gallery
-from certgap.evaluation.pipeline import Pipeline, seeded
+from certgap.evaluation.pipeline import Pipeline
+from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import Record
 from certgap.evaluation.run_folder import FORMAT, MANIFEST, SUMMARY, RunFolder, example_path
 from certgap.evaluation.selection import Selection, check_selection
@@ -40,7 +41,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_selection(self.images, self.indices)
         check_count("judge_samples", self.judge_samples, MAX_DRAWS)
-        check_count("seed", self.seed, 1 << 64, least=0)
+        check_count("seed", self.seed, (1 << 64) - 1, least=0)
         if not isinstance(self.attacks, Mapping | None):
             raise InputError('attacks must map names to attacks, as in {"caa": CAA()}')
         for name, attack in (self.attacks or {}).items():
@@ -103,7 +104,7 @@ def evaluate(
     settings, team = settings or Settings(), Team(distributed)
     device = next(chain(network.parameters(), network.buffers()), torch.empty(0)).device
     # Lightning runs test hooks in inference mode, in which attacks would get no gradients.
-    with torch.inference_mode(False), torch.enable_grad(), seeded(settings.seed % (1 << 63), device):
+    with torch.inference_mode(False), torch.enable_grad(), borrowed_generators(device, int(settings.seed)):
         runs: list[_Run] = []
 
         def set_up() -> dict[str, Any]:
@@ -155,7 +156,9 @@ class _Run:
         stored, total = folder.read_records(), len(self.selection.indices)
         before, mine = total - sum(len(group) for group, _ in todo), 0
         if stored and team.rank == 0:
-            left = f"{total - before} of {total} images have work left" if todo else "it is complete, with nothing to do"
+            left = (
+                f"{total - before} of {total} images have work left" if todo else "it is complete, with nothing to do"
+            )
             print(f"Resuming {folder.path}: {left}.", file=sys.stderr)
         shown = progress_bar and team.rank == 0 and bool(todo)
         bar = tqdm(desc="Certify and attack", total=total, initial=before, unit="image", smoothing=0, disable=not shown)
@@ -211,7 +214,9 @@ class _Run:
         for group in (indices[start : start + size] for start in range(0, len(indices), size)):
             lacking = [name for name in names if not all(has(index, name) for index in group)]
             if absent := [name for name in lacking if name not in self.attacks]:
-                raise InputError(f"{folder.path} holds an unfinished attack {absent[0]!r}: include it, or use another output_dir")
+                raise InputError(
+                    f"{folder.path} holds an unfinished attack {absent[0]!r}: include it, or use another output_dir"
+                )
             if lacking or not all(index in stored for index in group):
                 todo.append((group, lacking))
         if todo:

@@ -76,7 +76,9 @@ class RunFolder:
         if self.read_json(MANIFEST) is None:
             for name in (RECORDS, SUMMARY, REPORT, EXAMPLES, GALLERY):
                 if (self.path / name).exists():
-                    raise InputError(f"{self.path} holds {name}, but no {MANIFEST}: it is not a certgap run; use another output_dir")
+                    raise InputError(
+                        f"{self.path} holds {name}, but no {MANIFEST}: it is not a certgap run; use another output_dir"
+                    )
         self.read_json(SUMMARY)
 
     def read_records(self) -> dict[int, Record]:

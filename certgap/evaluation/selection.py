@@ -45,7 +45,9 @@ class Selection:
     ) -> "Selection":
         """`indices`; or else `images` evenly spaced ones; or else all."""
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise InputError("an iterable data set has no indices to record or resume by: use one with __getitem__ and __len__")
+            raise InputError(
+                "an iterable data set has no indices to record or resume by: use one with __getitem__ and __len__"
+            )
         size = len(dataset)
         if not size:
             raise InputError("the test set is empty")
@@ -53,7 +55,9 @@ class Selection:
             count = images or size
             check_count("the number of images", count, MAX_IMAGES)
             if count > size:
-                raise InputError(f"images = {count}, but the test set has only {size}; None (null in YAML) takes them all")
+                raise InputError(
+                    f"images = {count}, but the test set has only {size}; None (null in YAML) takes them all"
+                )
             indices = [i * size // count for i in range(count)]
         elif max(indices) >= size:
             raise InputError(f"index {max(indices)} is past the end of the test set, which has {size} images")
@@ -90,7 +94,9 @@ class Selection:
                 raise InputError("the test set gives other pixels each time it is read: remove its random augmentation")
             for index, label in zip(indices, labels.tolist(), strict=True):
                 if not 0 <= label < classes:
-                    raise InputError(f"image {index} has the label {label}, out of range for a network of {classes} classes")
+                    raise InputError(
+                        f"image {index} has the label {label}, out of range for a network of {classes} classes"
+                    )
             for part in (torch.tensor(indices), images, labels):
                 digest.update(part.numpy().data)
         return digest.hexdigest()

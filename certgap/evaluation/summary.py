@@ -109,7 +109,10 @@ def alerts(metrics: dict[str, Any], classes: int | None, alpha: float | None) ->
             if alpha is None
             else f"Chance explains up to α = {alpha:g} of the images for the certificate, and for each attack."
         )
-        found.append(f"Alarm: {alarms} of {metrics['attacked']} images have a confirmed example inside their certificate. {meaning}")
+        found.append(
+            f"Alarm: {alarms} of {metrics['attacked']} images have a confirmed example inside their certificate. "
+            f"{meaning}"
+        )
     if classes and metrics["images"] >= 10 and metrics["accuracy"] < 1 / classes + 0.1:
         found.append(
             f"Accuracy is {metrics['accuracy']:.1%}, near chance: the weights, normalisation, preset, σ or labels "

@@ -155,7 +155,8 @@ class Team:
     def _message(self, error: BaseException) -> str:
         if not isinstance(error, Exception):
             return f"rank {self.rank} was stopped"
-        return f"rank {self.rank} failed: {'' if isinstance(error, InputError) else f'{type(error).__name__}: '}{one_line(error)}"
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        return f"rank {self.rank} failed: {kind}{one_line(error)}"
 
 
 @contextmanager

@@ -110,7 +110,7 @@ class TiledConv(_ConvStandIn):
 
 
 def _sum_over_rows(weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Correlate `rows` (height, inputs, n) down its height with `weight` (outputs, kernel × inputs), copying nothing."""
+    """Correlate `rows` (height, inputs, n) down its height with `weight` (outputs, kernel × inputs), by views."""
     windows = rows.flatten(0, 1).unfold(0, weight.shape[1], rows.shape[1]).mT
     return torch.bmm(weight.expand(len(windows), -1, -1), windows), windows
 

@@ -33,7 +33,9 @@ class Profile:
             wanted, most = max(3 << 20, self.weight_bytes // 3) // self.activation_bytes, 256
         else:
             wanted, most = (512 << 20) // self.activation_bytes, 8192
-        return min(1 << max(wanted.bit_length() - 1, 0), most)
+        chunk = min(1 << max(wanted.bit_length() - 1, 0), most)
+        # In a batch-last layout, a large power of two would map every row to the same cache sets.
+        return chunk + 8 if device.type == "cpu" and chunk >= 64 else chunk
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ def frozen_copy(network: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Mo
     try:
         return copy.deepcopy(network).to(dtype).eval().requires_grad_(False)
     except (RuntimeError, TypeError) as error:
-        raise InputError(f"certgap works on a copy of the network, and copy.deepcopy failed: {one_line(error)}") from error
+        raise InputError(
+            f"certgap works on a copy of the network, and copy.deepcopy failed: {one_line(error)}"
+        ) from error
 
 
 def check_finite(all_finite: Tensor) -> None:
@@ -90,7 +94,9 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
     if not isinstance(logits, Tensor):
         raise InputError(f"the network returns a {type(logits).__name__}; wrap it so that it returns the logits alone")
     if logits.ndim != 2 or len(logits) != len(example) or logits.shape[1] < 2:
-        raise InputError(f"the network must return (images, classes) logits of 2 or more classes, not {list(logits.shape)}")
+        raise InputError(
+            f"the network must return (images, classes) logits of 2 or more classes, not {list(logits.shape)}"
+        )
     check_finite(logits.isfinite().all())
     if not _agree(network(example.clone()), logits):
         raise InputError("the network is random in eval mode: it gave different logits for the same images")

@@ -121,7 +121,9 @@ class _Graph:
             statistics = [norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias]
         elif node.target is F.batch_norm and not node.kwargs["training"]:  # as timm's fused norm layers trace
             parts = [*node.args[1:3], node.kwargs["eps"], node.kwargs["weight"], node.kwargs["bias"]]
-            statistics = [operator.attrgetter(str(p.target))(self.module) if isinstance(p, fx.Node) else p for p in parts]
+            statistics = [
+                operator.attrgetter(str(p.target))(self.module) if isinstance(p, fx.Node) else p for p in parts
+            ]
         else:
             return
         geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, True, conv.padding_mode)
@@ -138,7 +140,11 @@ class _Graph:
             return
         if self.is_relu(node):
             self.put(node, _Relu())
-        elif node.target is operator.add and len(node.all_input_nodes) == 2 and node.meta["shape"] == source.meta["shape"]:
+        elif (
+            node.target is operator.add
+            and len(node.all_input_nodes) == 2
+            and node.meta["shape"] == source.meta["shape"]
+        ):
             self.put(node, _Add(), *node.all_input_nodes)
 
     def replace_pool(self, node: fx.Node) -> None:
@@ -155,7 +161,12 @@ class _Graph:
 
     def replace_conv(self, node: fx.Node, frozen: bool) -> None:
         conv = self.layer(node)
-        if type(conv) is not nn.Conv2d or conv.groups > 1 or conv.padding_mode != "zeros" or len(node.meta["shape"]) != 4:
+        if (
+            type(conv) is not nn.Conv2d
+            or conv.groups > 1
+            or conv.padding_mode != "zeros"
+            or len(node.meta["shape"]) != 4
+        ):
             return
         shape = node.all_input_nodes[0].meta["shape"][1:]
         kernel, outputs = conv.kernel_size[0], node.meta["shape"][2:]

@@ -59,7 +59,9 @@ def _record(row: Row, decimal_comma: bool) -> Record:
     index, label, predict = int(number("idx")), int(number("label")), int(number("predict", -1))
     radius = number("radius", whole=False)
     if radius >= 1000:
-        raise ValueError(f"radius {row.cells['radius']!r} is ambiguous: a spreadsheet may have dropped its decimal point")
+        raise ValueError(
+            f"radius {row.cells['radius']!r} is ambiguous: a spreadsheet may have dropped its decimal point"
+        )
     if row.cells.get("correct") and number("correct") != (predict == label):
         raise ValueError(f"correct is {row.cells['correct']}, but label is {label} and predict is {predict}")
     abstained = predict == -1

@@ -34,7 +34,9 @@ def export(runs: Sequence[Run], folder: str | Path) -> Path:
     """Write each table as CSV, Markdown and LaTeX, each figure as PDF, and each run as a certification log."""
     folder, runs = Path(folder).expanduser(), distinctly_named(list(runs))
     if unfinished := [run.name for run in runs if not run.complete]:
-        raise InputError(f"{unfinished[0]} is incomplete, and an exported table would not show it: finish the run first")
+        raise InputError(
+            f"{unfinished[0]} is incomplete, and an exported table would not show it: finish the run first"
+        )
     files = _table_files(certification_table(runs), "") | {"gap.pdf": gap_plot(runs, "pdf").content}
     for run in runs:
         files[f"{run.name}/certification.tsv"] = format_log(run.records).encode()
@@ -65,10 +67,14 @@ def _csv(rows: list[list[str]]) -> str:
 
 def _markdown(rows: list[list[str]]) -> str:
     header, *body = ([re.sub(r"([\\`*_\[\]<>|&$~!#])", r"\\\1", cell) for cell in row] for row in rows)
-    return tabulate(body, header, "pipe", disable_numparse=True, colalign=["left"] + ["right"] * (len(header) - 1)) + "\n"
+    return (
+        tabulate(body, header, "pipe", disable_numparse=True, colalign=["left"] + ["right"] * (len(header) - 1)) + "\n"
+    )
 
 
 def _latex(rows: list[list[str]]) -> str:
     header, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
     columns = "l" + "r" * (len(rows[0]) - 1)
-    return "\n".join([rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    return "\n".join(
+        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""]
+    )

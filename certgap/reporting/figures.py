@@ -105,12 +105,16 @@ def gap_plot(runs: Sequence[Run], kind: str) -> Plot:
                 canvas.entries += [(band, "true robust accuracy")] * alone
             if run.manifest.get("ceiling", np.inf) < radii[-1]:
                 ceiling = [run.manifest["ceiling"]] * 2
-                canvas.line("ceiling" if alone else None, ceiling, [0, 1.02], color="#555" if alone else colour, lw=1, ls=":")
+                canvas.line(
+                    "ceiling" if alone else None, ceiling, [0, 1.02], color="#555" if alone else colour, lw=1, ls=":"
+                )
         canvas.as_shares(radii[-1])
         caption = "Certified accuracy (solid) is a lower bound on the true robust accuracy."
         if any(run.attacks for run in runs):
             caption += " Accuracy under attack (dashed) is an upper bound, so the truth lies in the band."
-        return canvas.plot("gap", caption + " A dotted line marks the largest radius that can be certified.", "lower left", kind)
+        return canvas.plot(
+            "gap", caption + " A dotted line marks the largest radius that can be certified.", "lower left", kind
+        )
 
 
 def attack_plots(run: Run, kind: str) -> list[Plot]:
@@ -153,7 +157,9 @@ def _success(run: Run, kind: str) -> Plot:
     attempts = {name: distance[run.columns.correct] for name, distance in run.columns.distances.items()}
     limits = np.linspace(0, 1.06 * max(d[np.isfinite(d)].max(initial=1e-9) for d in attempts.values()), 400)
     for number, (name, distance) in enumerate(attempts.items()):
-        canvas.line(name, limits, np.searchsorted(np.sort(distance), limits, "right") / len(distance), color=_colour(number))
+        canvas.line(
+            name, limits, np.searchsorted(np.sort(distance), limits, "right") / len(distance), color=_colour(number)
+        )
     canvas.as_shares(limits[-1])
     caption = "The share of attacked images with a confirmed example within each distance."
     return canvas.plot("success-by-distance", caption, "upper left", kind)

@@ -23,7 +23,9 @@ def write_report(runs: Sequence[Run], output: str | Path) -> Path:
     if output.suffix.lower() not in (".html", ".htm"):  # which also keeps a slip from overwriting a log or records
         raise InputError(f"the report is an HTML file, so its name must end in .html, unlike {output}")
     templates = Environment(loader=PackageLoader("certgap.reporting", "."), autoescape=True, undefined=StrictUndefined)
-    templates.filters["data_uri"] = lambda content, kind: f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    templates.filters["data_uri"] = lambda content, kind: (
+        f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    )
     page = templates.get_template("report.html.jinja").render(
         notices=comparison_notices(runs),
         gap=gap_plot(runs, "svg"),

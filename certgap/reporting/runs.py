@@ -47,7 +47,9 @@ class Run:
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """As in `summary.json`, by the same code. A log does not say which radii were at the ceiling."""
-        return summarise(self.records, self.attacks, self.norm == "L∞") | ({} if self.manifest else {"at_ceiling": None})
+        return summarise(self.records, self.attacks, self.norm == "L∞") | (
+            {} if self.manifest else {"at_ceiling": None}
+        )
 
     @property
     def alerts(self) -> list[str]:
@@ -120,5 +122,7 @@ def comparison_notices(runs: list[Run]) -> list[str]:
         if len(set(map(value, among))) > 1:
             notices.append(f"The runs use different {what} ({'; '.join(f'{r.name}: {value(r)}' for r in among)}).")
     if own and len(own) < len(runs):
-        notices.append("A published log does not record its bound or draws. Most use the cohen bound, n = 100,000, α = 0.001.")
+        notices.append(
+            "A published log does not record its bound or draws. Most use the cohen bound, n = 100,000, α = 0.001."
+        )
     return notices

@@ -55,7 +55,18 @@ def attack_table(run: Run) -> Table:
     """The paper's table."""
     forms = {"success": ".1%", "proposed": ".1%", "best": ".1%", "r50": ".3f", "r50_of_all": ".3f", "percent_c": ".1f"}
     forms |= {"percent_c_below_ceiling": ".1f", "seconds": ".3g", "draws": ".0f"}
-    header = ["attack", "success", "proposed", "best", "r50", "r50 of all", "%-C", "%-C below ceiling", "seconds", "draws"]
+    header = [
+        "attack",
+        "success",
+        "proposed",
+        "best",
+        "r50",
+        "r50 of all",
+        "%-C",
+        "%-C below ceiling",
+        "seconds",
+        "draws",
+    ]
 
     def row(name: str, values: dict[str, Any]) -> list[str]:
         cells = {key: _show(values.get(key), form) for key, form in forms.items()}
@@ -119,7 +130,8 @@ def console_summary(run: Run) -> str:
     """The main tables as plain text, with any alerts last, where a terminal shows them."""
     tables = [certification_table([run]), accuracy_table(run), *[attack_table(run) for _ in run.attacks[:1]]]
     texts = [
-        tabulate(t.rows, t.header, disable_numparse=True, colalign=["left"] + ["right"] * (len(t.header) - 1)) for t in tables
+        tabulate(t.rows, t.header, disable_numparse=True, colalign=["left"] + ["right"] * (len(t.header) - 1))
+        for t in tables
     ]
     return "\n\n".join([*texts, *run.alerts])
 

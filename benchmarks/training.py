@@ -1,0 +1,102 @@
+"""Epochs of LeNet on MNIST through `certgap fit`, beside adversarial-robustness-toolbox's, with the same recipe."""
+
+import argparse
+import contextlib
+import io
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import common
+import torch
+from art.estimators.certification import randomized_smoothing as toolbox
+from torch import nn
+
+from certgap.cli import main as certgap
+from certgap.datamodules import MNISTDataModule
+from certgap.networks import Network
+
+SIGMA, BATCH, SGD = 0.5, 64, {"lr": 0.01, "momentum": 0.9}
+#: Our module and its settings, and the toolbox's class and its names for the same settings.
+METHODS = {
+    "gaussian": ("GaussianNoiseModule", {}, toolbox.PyTorchRandomizedSmoothing, {}),
+    "macer": (
+        "MACERModule",
+        {"copies": 16, "weight": 1.0, "start": 0},
+        toolbox.PyTorchMACER,
+        {"gaussian_samples": 16, "lmbda": 1.0, "beta": 16.0, "gamma": 8.0},
+    ),
+    "smoothadv": (
+        "SmoothAdvModule",
+        {"copies": 1, "steps": 10, "epsilon": 1.0, "warmup": 0},
+        toolbox.PyTorchSmoothAdv,
+        {"num_noise_vec": 1, "num_steps": 10, "epsilon": 1.0, "warmup": 1},
+    ),
+}
+
+
+def ours(method: str, options: argparse.Namespace) -> nn.Module:
+    module, settings, _, _ = METHODS[method]
+    parts = {
+        "network": {"class_path": "Network", "init_args": {"name": "lenet"}},
+        "optimizer": {"class_path": "torch.optim.SGD", "init_args": SGD},
+        "lr_scheduler": {"class_path": "torch.optim.lr_scheduler.ConstantLR", "init_args": {"factor": 1.0}},
+    }
+    model = json.dumps({"class_path": module, "init_args": settings | parts | {"sigma": SIGMA}})
+    with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()):
+        data = ["--data=MNISTDataModule", f"--data.root={options.root}", f"--data.batch_size={BATCH}"]
+        length = [f"--trainer.max_epochs={options.epochs}", f"--trainer.limit_train_batches={options.batches}"]
+        # The toolbox does not validate either.
+        certgap(
+            [
+                "fit",
+                f"--model={model}",
+                *data,
+                *length,
+                "--trainer.limit_val_batches=0",
+                f"--trainer.default_root_dir={root}",
+            ]
+        )
+        state = torch.load(next(Path(root).rglob("last.ckpt")), map_location="cpu")["state_dict"]
+    (network := Network("lenet")).load_state_dict({key.removeprefix("network."): value for key, value in state.items()})
+    return network
+
+
+def theirs(method: str, options: argparse.Namespace) -> nn.Module:
+    _, _, kind, settings = METHODS[method]
+    network, images = Network("lenet").body, MNISTDataModule(options.root).split("train")
+    optimizer = torch.optim.SGD(network.parameters(), **SGD)
+    model = kind(
+        network, nn.CrossEntropyLoss(), (1, 28, 28), 10, optimizer, scale=SIGMA, clip_values=(0, 1), **settings
+    )
+    count = options.batches * BATCH
+    model.fit((images.pixels[:count] / 255).numpy(), images.labels[:count].numpy(), BATCH, options.epochs)
+    return network.cpu()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", type=Path, default=Path("data"))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--batches", type=int, default=59_000 // BATCH, help="an epoch; by default a whole one")
+    options = parser.parse_args()
+    test = MNISTDataModule(options.root).split("test")
+    noisy, rows = test.pixels / 255 + SIGMA * torch.randn(test.pixels.shape), []
+    for method in options.methods:
+        seconds, accuracies = [], []
+        for train in (theirs, ours):
+            torch.manual_seed(0)
+            started = time.perf_counter()
+            network = train(method, options)
+            seconds.append(time.perf_counter() - started)
+            with torch.no_grad():
+                predictions = torch.cat([network(batch).argmax(1) for batch in noisy.split(250)])
+            accuracies.append((predictions == test.labels).float().mean())
+        rows.append([method, *seconds, seconds[0] / seconds[1], *accuracies])
+    common.show(["method", "toolbox s", "certgap s", "ratio", "toolbox accuracy", "certgap accuracy"], rows)
+
+
+if __name__ == "__main__":
+    main()

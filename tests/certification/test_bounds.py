@@ -1,0 +1,129 @@
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from certgap.attacks.geometry import project, unit
+from certgap.certification import Crown, IntervalBounds
+from certgap.certification.crown import crown_margins
+from certgap.certification.intervals import interval_margins
+from certgap.certification.layer_rules import layers_of
+from certgap.errors import InputError
+from certgap.networks import Normalize, cifar_resnet
+from tests.oracles import at_distances, linear
+
+NORMS = [2, math.inf]
+
+
+def random_network(seed):
+    """Every supported layer turns up, in many orders, for 8 px images of one channel."""
+    choose = random.Random(seed).choice
+    torch.manual_seed(seed)
+    channels = choose([1, 3])
+    layers = [Normalize([0.4, 0.5, 0.3][:channels], [0.3, 2.0, 0.7][:channels])]
+    makers = [
+        lambda c: nn.Conv2d(c, 3, 3, padding=choose([1, "same"]), groups=choose([1, c]), bias=choose([True, False])),
+        lambda c: nn.Conv2d(c, 3, 2, stride=choose([1, 2]), padding=1, dilation=choose([1, 2])),
+        lambda c: nn.ReLU(),
+        lambda c: nn.Sequential(nn.Conv2d(c, 3, 3, padding=1), nn.ReLU()),
+        lambda c: nn.BatchNorm2d(c, affine=choose([True, False])),
+        lambda c: nn.MaxPool2d(choose([2, 3]), choose([1, 2]), 1, ceil_mode=choose([True, False])),
+        lambda c: nn.AvgPool2d(2, choose([1, 2]), 1, count_include_pad=choose([True, False])),
+        lambda c: choose([nn.Dropout2d(), nn.AdaptiveAvgPool2d(4), nn.Identity()]),
+    ]
+
+    def output():
+        return nn.Sequential(*layers).eval()(torch.rand(1, 1, 8, 8))
+
+    for _ in range(choose([0, 3, 5, 6])):
+        layers.append(choose(makers)(output().shape[1]))
+    layers += [nn.Flatten(), nn.Dropout()]
+    if choose([True, True, False]):
+        layers += [nn.Linear(output().shape[1], 12), nn.BatchNorm1d(12), nn.ReLU()]
+    layers += [nn.Linear(output().shape[1], 4), *choose([[], [], [nn.BatchNorm1d(4)]])]
+    network = nn.Sequential(*layers).double().eval().requires_grad_(False)
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            for values in (layer.running_mean, *layer.parameters()):
+                values.normal_()
+            layer.running_var.uniform_(0.5, 2)
+    return network
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("seed", range(30))
+def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
+    network, radius = random_network(seed), [0.01, 0.05, 0.3][seed % 3]
+    images = (1.4 * torch.rand(2, 1, 8, 8, dtype=torch.float64) - 0.2).clamp(0, 1)
+    classes = network(images).argmax(1)
+    arguments = (layers_of(network), images, torch.full((2,), radius, dtype=torch.float64), norm, classes)
+    intervals, crown = interval_margins(*arguments), crown_margins(*arguments)
+    assert (crown >= intervals - 1e-9).all()
+
+    origins, owners, rivals = images.repeat(16, 1, 1, 1), torch.arange(32) % 2, torch.arange(32) // 2 % 4
+    step = torch.randn_like(origins)
+    points = origins
+    for _ in range(12):
+        if norm == 2:
+            points = project(points + radius * unit(step), origins, radius)
+        else:
+            points = (points + radius * step.sign()).clamp(origins - radius, origins + radius).clamp(0, 1)
+        logits = network(points.requires_grad_())
+        margins = logits.gather(1, classes[owners, None]) - logits
+        assert (margins >= crown[owners] - 1e-9).all()
+        step, points = -torch.autograd.grad(margins.gather(1, rivals[:, None]).sum(), points)[0], points.detach()
+
+
+@pytest.mark.parametrize("certifier", [IntervalBounds, Crown])
+def test_a_linear_network_gets_its_true_radius(certifier):
+    images, labels = at_distances([0.4, -0.01, 1e-5])
+    found = certifier().certify(linear(), images)
+    assert torch.equal(found.prediction, labels)
+    assert found.radius.tolist() == pytest.approx([0.4, 0.01, 1e-5], rel=5e-4, abs=2e-7)
+    assert certifier(math.inf).certify(linear(), images).radius[0] == pytest.approx(0.1, rel=5e-4)
+
+
+def test_normalisation_and_channel_repeat_fold_into_the_first_layer():
+    conv, head = nn.Conv2d(3, 1, 2, bias=False), nn.Linear(1, 2)
+    conv.weight.data = torch.tensor([1.0, -3.0, 2.0]).view(1, 3, 1, 1).repeat(1, 1, 2, 2)
+    head.weight.data, head.bias.data = torch.tensor([[1.0], [0.0]]), torch.tensor([1.0, 0.0])
+    network = nn.Sequential(Normalize([0.5] * 3, [0.25, 2.0, 4.0]), conv, nn.Flatten(), head)
+    # Each of the 4 pixels has the weight 4 − 1.5 + 0.5 = 3, so the row's norm is 6, against a margin of 1.
+    assert IntervalBounds().certify(network, torch.full((1, 1, 2, 2), 0.5)).radius.item() == pytest.approx(
+        1 / 6, rel=5e-4
+    )
+
+
+def test_crown_is_tighter_on_a_deep_network():
+    network = nn.Sequential(nn.Flatten(), nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 30), nn.ReLU(), nn.Linear(30, 3))
+    images = torch.rand(5, 1, 4, 4)
+    assert (Crown().certify(network, images).radius > 3 * IntervalBounds().certify(network, images).radius).all()
+
+
+def test_a_tie_abstains_and_a_constant_network_reaches_the_ceiling():
+    network, images = linear(scale=0), torch.rand(1, 1, 4, 4)
+    assert Crown().certify(network, images).prediction.item() == -1
+    network[1].bias.data[1] = 1
+    found = Crown().certify(network, images)
+    assert (found.prediction.item(), found.radius.item(), found.at_ceiling.item()) == (1, 4, True)
+
+
+class Leaky(nn.ReLU):
+    def forward(self, x):
+        return nn.functional.leaky_relu(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        (nn.GELU(), "GELU"),
+        (Leaky(), "Leaky"),
+        (cifar_resnet(8), "BasicBlock"),
+        (nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect"), "reflect"),
+    ],
+)
+def test_an_unsupported_layer_is_refused_by_name(layer, name):
+    with pytest.raises(InputError, match=name):
+        IntervalBounds().certify(nn.Sequential(layer, linear()), torch.rand(1, 1, 4, 4))

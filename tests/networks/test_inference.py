@@ -1,0 +1,126 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from certgap.errors import InputError
+from certgap.networks import Network, fast_layers, lenet
+from certgap.networks.inference import frozen_copy, profile, speed_up, true_float32
+from tests.oracles import linear
+
+
+def with_statistics(network):
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for values in (layer.running_var, layer.weight.data):
+                values.uniform_(0.5, 1.5)
+            layer.running_mean.normal_(std=0.1)
+    return network.eval()
+
+
+class Handwritten(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.fc = nn.Conv2d(1, 4, 3), nn.Linear(4 * 13 * 13, 10)
+
+    def forward(self, x):
+        return self.fc(F.max_pool2d(F.relu(self.conv(x)), 2).view(x.size(0), -1))
+
+
+@pytest.mark.parametrize("slow_matmul", [False, True])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: Network("lenet5"), (1, 28, 28)),
+        (lambda: Network("lenet"), (1, 28, 28)),
+        (Handwritten, (1, 28, 28)),
+        (lambda: Network("torchvision/resnet18", 10, channels=1), (1, 28, 28)),
+        (lambda: Network("cifar_resnet20"), (3, 32, 24)),
+        (lambda: Network("timm/mobilenetv3_small_050", 10), (3, 32, 32)),
+    ],
+    ids=["lenet5", "lenet", "handwritten", "resnet18", "resnet20", "mobilenet"],
+)
+def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, monkeypatch):
+    monkeypatch.setattr("certgap.networks.rewrite.has_slow_matmul", lambda: slow_matmul)
+    network = with_statistics(make())
+    fast = speed_up(frozen_copy(network), torch.randn(4, *shape))
+    assert fast.method == "matmuls"
+    assert not any(node.target is F.batch_norm for node in fast.module.graph.nodes)
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in fast.module.modules())
+    images = torch.randn(3, *shape, requires_grad=True)
+    logits = [forward(images) for forward in (fast.forward, network)]
+    gradients = [torch.autograd.grad(values[:, 1].sum(), images)[0] for values in logits]
+    assert (logits[0] - logits[1]).abs().max() < 2e-5 * logits[1].abs().max()
+    assert (gradients[0] - gradients[1]).norm() < 1e-2 * gradients[1].norm()
+
+
+@pytest.mark.parametrize("size", [(12, 12), (7, 19)])
+@pytest.mark.parametrize(("kernel", "padding"), [(3, 0), (3, 1), (5, 0), (5, 2)])
+@pytest.mark.parametrize(("stand_in", "channels"), [(fast_layers.TiledConv, 3), (fast_layers.ThinConv, 1)])
+def test_stand_ins_equal_the_convolution(stand_in, channels, kernel, padding, size):
+    conv, images = nn.Conv2d(channels, 4, kernel, padding=padding), torch.randn(2, channels, *size, requires_grad=True)
+    ours, theirs = stand_in(conv)(images), conv(images)
+    weights, inputs = torch.randn_like(theirs), (images, *conv.parameters())
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out, inputs, weights) for out in (ours, theirs)), rtol=0, atol=5e-4
+    )
+
+
+def test_the_training_rewrite_trains_the_original_weights():
+    network, images = lenet(), torch.randn(5, 1, 28, 28)
+    twin = copy.deepcopy(network)
+    speed_up(network, images, frozen=False).forward(images).square().sum().backward()
+    twin(images).square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (network, twin)), rtol=1e-3, atol=1e-4)
+
+
+def test_a_wrong_rewrite_gives_way(monkeypatch):
+    monkeypatch.setattr(fast_layers.PairMaxPool, "forward", lambda self, x: F.avg_pool2d(x, 2))
+    assert speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28)).method == "channels_last"
+
+
+def test_code_that_cannot_be_traced_or_take_channels_last_runs_as_it_is():
+    class Branching(Handwritten):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > -1e9 else x
+
+    network, images = Branching(), torch.randn(4, 1, 28, 28)
+    fast = speed_up(frozen_copy(network), images)
+    assert fast.method == "plain" and not fast.thread_safe
+    assert torch.equal(fast.forward(images), network(images))
+
+
+class Wrapped(nn.Module):
+    def __init__(self, after):
+        super().__init__()
+        self.inner, self.after = linear(), after
+
+    def forward(self, x):
+        return self.after(self.inner(x))
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [
+        (lambda z: (z, z), "tuple"),
+        (lambda z: z[:, :1], "2 or more classes"),
+        (lambda z: z + torch.randn_like(z), "random in eval mode"),
+        (lambda z: z - z.mean(0), "rest of its batch"),
+        (lambda z: z / 0, "non-finite"),
+        (lambda z: z @ torch.ones(3, 3), "cannot read images of shape"),
+    ],
+)
+def test_a_network_that_is_no_classifier_is_refused(after, cause):
+    with pytest.raises(InputError, match=cause):
+        profile(frozen_copy(Wrapped(after)), torch.rand(4, 1, 4, 4))
+
+
+def test_lower_precision_is_switched_off_and_back_on():
+    before = torch.backends.cudnn.conv.fp32_precision
+    with torch.autocast("cpu"), true_float32(torch.device("cpu")):
+        assert linear()(torch.rand(1, 16)).dtype == torch.float32
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == before
