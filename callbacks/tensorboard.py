@@ -10,7 +10,7 @@ from certgap.reporting import Run
 
 def scalars(metrics: Mapping[str, Any], prefix: str = "test") -> dict[str, float]:
     """The summary's numbers under flat names. Missing ones are left out."""
-    flat = {}
+    flat: dict[str, float] = {}
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             flat |= scalars(value, f"{prefix}/{name}")

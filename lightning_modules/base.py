@@ -67,7 +67,8 @@ class CertifiedModule(LightningModule, ABC):
         terms = self.losses(images, labels, self.global_step / self._total_steps)
         if not terms["loss"].isfinite() and self.trainer.precision != "16-mixed":  # its scaler skips such steps
             raise InputError(f"the training loss is not finite at step {self.global_step}; lower the learning rate")
-        if (self.global_step + 1) % max(self.trainer.log_every_n_steps, 1) == 0 or batch_idx == 0:
+        every = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
+        if (self.global_step + 1) % every == 0 or batch_idx == 0:  # logging each step would slow a small network
             self.log_dict({f"train/{name}": value for name, value in terms.items()}, prog_bar=True)
         return terms["loss"]
 

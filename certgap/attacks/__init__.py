@@ -5,9 +5,21 @@ from certgap.attacks.base import Attack, Proposals
 from certgap.attacks.caa import CAA
 from certgap.attacks.caa_plus import CAAPlus
 from certgap.attacks.carlini_wagner import CarliniWagner
-from certgap.attacks.closest import Closest
+from certgap.attacks.closest import Closest, search_ray
 from certgap.attacks.ddn import DDN
 from certgap.attacks.deepfool import DeepFool
 from certgap.attacks.pgd import PGD
 
-__all__ = ["CAA", "DDN", "PGD", "Attack", "AutoAttack", "CAAPlus", "CarliniWagner", "Closest", "DeepFool", "Proposals"]
+__all__ = [
+    "CAA",
+    "DDN",
+    "PGD",
+    "Attack",
+    "AutoAttack",
+    "CAAPlus",
+    "CarliniWagner",
+    "Closest",
+    "DeepFool",
+    "Proposals",
+    "search_ray",
+]

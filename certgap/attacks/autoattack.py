@@ -62,7 +62,10 @@ class AutoAttack(IterativeAttack):
             inside = norms(clipped - images) <= budget
             return torch.where(each(inside, points), clipped, at_distance(images, unit(offsets), budget))
 
-        points = previous = best_points = projected(closest.points[rows])
+        start = closest.points[rows]
+        if loss is _dlr:  # the run on the cross-entropy has just failed from this very point
+            start = start + each(budget, start) * unit(torch.randn_like(start))
+        points = previous = best_points = projected(start)
         best_ascent, size = torch.zeros_like(points), 2 * budget
         best = best_at_check = last = torch.full_like(budget, -math.inf)
         rises, halved = torch.zeros_like(budget), torch.zeros_like(budget, dtype=torch.bool)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 from certgap.errors import InputError
 from certgap.networks import Normalize
@@ -66,7 +67,7 @@ def _conv(layer: nn.Conv2d) -> Weighted:
     def transposed(rows: Tensor, shape: torch.Size) -> Tensor:
         if isinstance(layer.padding, str):
             return transpose(lambda x: product(x, layer.weight), rows, shape)
-        return nn.grad.conv2d_input((len(rows), *shape), layer.weight, rows, **geometry)
+        return conv2d_input((len(rows), *shape), layer.weight, rows, **geometry)
 
     return Weighted(layer, lambda x: product(x, layer.weight.abs()), product, transposed, layer)
 

@@ -85,7 +85,9 @@ class _CLI(LightningCLI):
             raise InputError(
                 "set up the evaluation either under `evaluation` or among the trainer's callbacks, not both"
             )
-        if self.subcommand == "fit":
+        if self.subcommand != "fit":
+            settings["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in given)
+        else:
             if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in given):
                 extra.append(ModelCheckpoint(filename="last", enable_version_counter=False))
             on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"

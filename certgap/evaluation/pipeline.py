@@ -40,14 +40,15 @@ class Pipeline:
         predictions = [None if value == ABSTAIN else value for value in found.prediction.tolist()]
         votes = [None] * len(indices) if found.votes is None else found.votes.tolist()
         columns = (indices, labels.tolist(), predictions, found.radius.tolist(), found.at_ceiling.tolist(), votes)
-        return [Record(*values, seconds) for values in zip(*columns, strict=True)]
+        return [replace(Record(*values), seconds=seconds) for values in zip(*columns, strict=True)]
 
     def attack(
         self, records: list[Record], images: Tensor, attacks: Mapping[str, Attack]
     ) -> tuple[list[Record], dict[str, np.ndarray]]:
         """The records with these attacks added, and the examples by the paths that the records give them."""
         rows = [row for row, record in enumerate(records) if record.correct]
-        records, examples = list(records), {}
+        records = list(records)
+        examples: dict[str, np.ndarray] = {}
         for name, attack in attacks.items() if rows else ():
             seed = derive_seed(self.seed, records[0].index, "attack", name)
             verdicts, points = self._run(name, attack, [records[row] for row in rows], images[rows], seed)

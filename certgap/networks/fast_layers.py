@@ -35,7 +35,7 @@ def toom_cook(kernel: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     tile, points = TILINGS[kernel]
 
     def evaluation(terms: int) -> np.ndarray:
-        rows = []
+        rows: list[np.ndarray] = []
         for point in points:
             powers = np.eye(terms)[-1] if point == math.inf else point ** np.arange(terms)
             # Karatsuba's three real products give one complex product.

@@ -139,7 +139,7 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, matmul
                 module = rewrite(network, example[:2], frozen=frozen, matmuls=method == "matmuls")
             for conv in module.modules() if frozen else ():
                 if isinstance(conv, nn.Conv2d):
-                    conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    conv.to(memory_format=torch.channels_last)
             if _agree((fast := FastNetwork(module, method)).forward(example.clone()), reference):
                 return fast
         except Exception:  # tracing runs the user's code on stand-ins, and can fail in any way

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -28,7 +29,7 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
         matmuls: Allow convolutions as float32 matrix products on the CPU.
     """
     graph = _Graph(network, example)
-    steps: list[Callable[[fx.Node], None]] = [graph.allow_any_layout, graph.pool_before_relu]
+    steps: list[Callable[[fx.Node], None]] = [graph.drop_identity, graph.allow_any_layout, graph.pool_before_relu]
     if frozen:
         steps += [graph.fold_batch_norm, graph.work_in_place]
     if example.device.type == "cpu":
@@ -100,6 +101,18 @@ class _Graph:
         pool = self.layer(node)
         return pool if type(pool) is nn.MaxPool2d and not pool.return_indices else None
 
+    def drop_identity(self, node: fx.Node) -> None:
+        """Remove what only stands between layers that could be fused: identities, and checks of a known shape."""
+        if type(self.layer(node)) is nn.Identity:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+        elif node.target is not torch._assert:
+            return
+        unused = [node]
+        while unused:
+            sources = unused[-1].all_input_nodes
+            self.module.graph.erase_node(unused.pop())
+            unused += [source for source in sources if not source.users and source.target in (getattr, operator.eq)]
+
     def allow_any_layout(self, node: fx.Node) -> None:
         if node.op == "call_method" and node.target == "view":
             node.target = "reshape"
@@ -117,6 +130,7 @@ class _Graph:
         conv = self.layer(source)
         if source is None or type(conv) is not nn.Conv2d:
             return
+        statistics: list[Any]
         if type(norm) is nn.BatchNorm2d and norm.running_mean is not None:
             statistics = [norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias]
         elif node.target is F.batch_norm and not node.kwargs["training"]:  # as timm's fused norm layers trace
@@ -128,7 +142,7 @@ class _Graph:
             return
         geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, True, conv.padding_mode)
         folded = nn.Conv2d(conv.in_channels, conv.out_channels, *geometry, device="meta")  # type: ignore[arg-type]
-        folded.weight, folded.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
+        folded.weight, folded.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
         self.put(source, folded.requires_grad_(False))
         node.replace_all_uses_with(source)
         self.module.graph.erase_node(node)

@@ -15,7 +15,7 @@ _FLAGS = {"true": 1.0, "false": 0.0}
 
 def format_log(records: Iterable[Record]) -> str:
     """Records as a log. Radii keep every digit, since rounding one up would overstate it."""
-    lines = [(*COLUMNS, "correct", "time")]
+    lines: list[tuple[str, ...]] = [(*COLUMNS, "correct", "time")]
     for r in records:
         values = (r.index, r.label, -1 if r.prediction is None else r.prediction, r.radius, int(r.correct), r.seconds)
         lines.append(tuple(map(str, values)))

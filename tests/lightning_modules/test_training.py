@@ -20,7 +20,7 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 def build(kind):
     torch.manual_seed(0)
     layers = [
-        nn.Conv2d(1, 4, 3, padding=1),
+        nn.Conv2d(1, 4, 3, padding=1, bias=False),
         nn.BatchNorm2d(4),
         nn.ReLU(),
         nn.MaxPool2d(2),
@@ -56,9 +56,9 @@ def test_a_resumed_training_ends_where_an_unbroken_one_does(kind):
 @pytest.mark.parametrize("kind", METHODS)
 def test_mixed_precision_lowers_the_loss(kind):
     module, batch = build(kind), dataset(32).tensors
-    before = module.losses(*batch)["loss"]
+    before = module.losses(*batch, progress=0)["loss"]
     Trainer(max_epochs=8, precision="bf16-mixed", enable_checkpointing=False, **QUIET).fit(module, *loaders())
-    assert module.train().losses(*batch)["loss"] < before
+    assert module.train().losses(*batch, progress=0)["loss"] < before
 
 
 def test_every_method_trains_under_ddp():

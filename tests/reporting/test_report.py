@@ -84,7 +84,7 @@ def test_runs_that_differ_get_notices(run, cli):
     [
         ({}, 12, "No attack was run"),
         ({"caa": CAA(steps=1)}, 12, "No example was confirmed"),
-        ({"caa": CAA()}, 1, "smallest gaps"),
+        ({"plus": CAAPlus()}, 1, "smallest gaps"),
     ],
 )
 def test_sparse_runs_give_a_sensible_page(attacks, count, says, cli):
@@ -119,8 +119,9 @@ def test_a_large_run_gives_a_small_page(run, cli):
 
 
 @pytest.mark.parametrize("count", [8, 15])
-def test_the_direct_bootstrap_equals_resampling(count):
+def test_the_direct_bootstrap_equals_resampling(count, monkeypatch):
+    monkeypatch.setattr(tables, "RESAMPLES", 20_000)
     values = np.random.default_rng(1).exponential(size=count)
     resampled = np.median(np.random.default_rng(2).choice(values, (20_000, count)), 1)
     direct = tables._bootstrap_median(values)
-    assert (direct.mean(), direct.std()) == pytest.approx((resampled.mean(), resampled.std()), rel=0.08)
+    assert (direct.mean(), direct.std()) == pytest.approx((resampled.mean(), resampled.std()), rel=0.04)
