@@ -29,7 +29,7 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
         matmuls: Allow convolutions as float32 matrix products on the CPU.
     """
     graph = _Graph(network, example)
-    steps: list[Callable[[fx.Node], None]] = [graph.drop_identity, graph.allow_any_layout, graph.pool_before_relu]
+    steps: list[Callable[[fx.Node], None]] = [graph.allow_any_layout, graph.pool_before_relu]
     if frozen:
         steps += [graph.fold_batch_norm, graph.work_in_place]
     if example.device.type == "cpu":
@@ -38,6 +38,8 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
             steps.append(lambda node: graph.replace_conv(node, frozen))
         elif matmuls and frozen:
             steps.append(graph.replace_linear)
+    for node in list(graph.module.graph.nodes)[::-1]:  # backward, so that what fed a check is unused by its turn
+        graph.drop_identity(node)
     for step in steps:
         for node in list(graph.module.graph.nodes):
             step(node)
@@ -105,13 +107,9 @@ class _Graph:
         """Remove what only stands between layers that could be fused: identities, and checks of a known shape."""
         if type(self.layer(node)) is nn.Identity:
             node.replace_all_uses_with(node.all_input_nodes[0])
-        elif node.target is not torch._assert:
+        elif node.target is not torch._assert and (node.users or node.target not in (getattr, operator.eq)):
             return
-        unused = [node]
-        while unused:
-            sources = unused[-1].all_input_nodes
-            self.module.graph.erase_node(unused.pop())
-            unused += [source for source in sources if not source.users and source.target in (getattr, operator.eq)]
+        self.module.graph.erase_node(node)
 
     def allow_any_layout(self, node: fx.Node) -> None:
         if node.op == "call_method" and node.target == "view":

@@ -164,5 +164,5 @@ def test_a_run_folder_of_format_1_opens_and_resumes(capsys):
     stored, before = json.loads(Path("old/summary.json").read_text())["metrics"], outcome("old")
     opened = load_run("old")
     assert opened.complete and opened.metrics == stored and len(opened.gallery) == 2
-    run("old", data=dataset(2))
+    run("old", data=dataset(2), attacks={"caa_plus": CAAPlus()})
     assert "nothing to do" in capsys.readouterr().err and outcome("old") == before

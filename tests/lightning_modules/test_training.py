@@ -34,17 +34,17 @@ def loaders():
     return DataLoader(dataset(32), 8), DataLoader(dataset(8), 8)
 
 
-class NoiseByEpoch(Callback):
-    def on_train_epoch_start(self, trainer, pl_module):
-        torch.manual_seed(trainer.current_epoch)
+class NoiseByStep(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        torch.manual_seed(trainer.global_step)
 
 
 @pytest.mark.parametrize("kind", METHODS)
 def test_a_resumed_training_ends_where_an_unbroken_one_does(kind):
     whole, resumed = build(kind), build(kind)
     keep = ModelCheckpoint("kept", "{epoch}", monitor=whole.monitor, mode="max", save_top_k=-1)
-    Trainer(max_epochs=6, callbacks=[keep, NoiseByEpoch()], **QUIET).fit(whole, *loaders())
-    trainer = Trainer(max_epochs=6, callbacks=[NoiseByEpoch()], enable_checkpointing=False, **QUIET)
+    Trainer(max_epochs=6, callbacks=[keep, NoiseByStep()], **QUIET).fit(whole, *loaders())
+    trainer = Trainer(max_epochs=6, callbacks=[NoiseByStep()], enable_checkpointing=False, **QUIET)
     trainer.fit(resumed, *loaders(), ckpt_path="kept/epoch=0.ckpt", weights_only=True)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
     assert not torch.equal(whole.network[0].weight, build(kind).network[0].weight)
