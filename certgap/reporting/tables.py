@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import betaincinv
 from tabulate import tabulate
 
 from certgap.evaluation import measures
 from certgap.reporting.runs import Run
 
 MISSING, ALL_ATTACKS = "–", "best of all"
+RESAMPLES = 2000
+Interval = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,11 @@ def accuracy_table(run: Run) -> Table:
     """The two bounds on robust accuracy, at the radii where there is something to see."""
     lower, upper = run.metrics["certified_accuracy"], run.metrics.get("accuracy_under_attack")
     radii = [at for at in lower if lower[at] or (upper and upper[at] > min(upper.values()))] or list(lower)[:1]
-    rows = [["certified (lower bound)", *(f"{lower[at]:.1%}" for at in radii)]]
+    rows = [["certified", *(f"{lower[at]:.1%}" for at in radii)]]
     if upper:
-        rows.append(["under attack (upper bound)", *(f"{upper[at]:.1%}" for at in radii)])
-    return Table("accuracy", "Robust accuracy", [f"{run.norm} radius", *radii], rows)
+        rows.append(["under attack", *(f"{upper[at]:.1%}" for at in radii)])
+    note = "Certified accuracy is a lower bound, and accuracy under attack an upper bound." if upper else ""
+    return Table("accuracy", "Robust accuracy", [f"{run.norm} radius", *radii], rows, note)
 
 
 def attack_table(run: Run) -> Table:
@@ -94,12 +98,12 @@ def interval_table(run: Run) -> Table:
         found = np.isfinite(distance)
         gaps = measures.gaps_in_percent(distance, radius)
         cells = [
-            _with_interval(values["success"], ".1%", _bootstrap_share(found)),
-            _with_interval(values["r50"], ".3f", _bootstrap_median(distance[found])),
-            _with_interval(values["percent_c"], ".1f", _bootstrap_median(gaps)),
+            _with_interval(values["success"], ".1%", _share_interval(found)),
+            _with_interval(values["r50"], ".3f", _median_interval(distance[found])),
+            _with_interval(values["percent_c"], ".1f", _median_interval(gaps)),
         ]
         rows.append([name, *cells])
-    note = "95% percentile intervals, from 2,000 bootstrap resamples of the images."
+    note = "95% intervals: Clopper-Pearson's for success, and for the medians from 2,000 bootstrap resamples."
     return Table("intervals", "Uncertainty", ["attack", "success", "r50", "%-C"], rows, note)
 
 
@@ -109,7 +113,7 @@ def ratio_table(run: Run) -> Table:
 
     def cell(name: str, other: str) -> str:
         ratios = measures.paired_ratios(distances[name], distances[other])
-        return _with_interval(run.metrics["attacks"][name]["ratio_to"].get(other), ".3f", _bootstrap_median(ratios))
+        return _with_interval(run.metrics["attacks"][name]["ratio_to"].get(other), ".3f", _median_interval(ratios))
 
     rows = [[name, *(cell(name, other) for other in distances)] for name in distances]
     note = (
@@ -136,26 +140,28 @@ def console_summary(run: Run) -> str:
     return "\n\n".join([*texts, *run.alerts])
 
 
-RESAMPLES = 2000
-
-
-def _with_interval(value: float | None, form: str, resampled: np.ndarray) -> str:
-    if value is None or not len(resampled):
+def _with_interval(value: float | None, form: str, interval: Interval) -> str:
+    if value is None or interval is None:
         return _show(value, form)
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return f"{value:{form}} [{low:{form}}, {high:{form}}]"
+    return f"{value:{form}} [{interval[0]:{form}}, {interval[1]:{form}}]"
 
 
-def _bootstrap_share(flags: np.ndarray) -> np.ndarray:
-    if len(flags) < 2:
-        return np.zeros(0)
-    return np.random.default_rng(0).binomial(len(flags), flags.mean(), RESAMPLES) / len(flags)
+def _share_interval(flags: np.ndarray) -> Interval:
+    """Exact, since a bootstrap would claim certainty where every image is a success."""
+    hits, misses = flags.sum(), (~flags).sum()
+    return betaincinv(hits, misses + 1, 0.025) if hits else 0.0, betaincinv(hits + 1, misses, 0.975) if misses else 1.0
+
+
+def _median_interval(values: np.ndarray) -> Interval:
+    if len(values) < 2:
+        return None
+    low, high = np.quantile(_bootstrap_median(values), [0.025, 0.975])
+    return low, high
 
 
 def _bootstrap_median(values: np.ndarray) -> np.ndarray:
     """The medians of resamples, drawn directly: a resample's middle ranks are order statistics of uniforms."""
-    if (count := len(values)) < 2:
-        return np.zeros(0)
+    count = len(values)
     generator, rank = np.random.default_rng(0), (count + 1) // 2
     lower = generator.beta(rank, count + 1 - rank, RESAMPLES)
     upper = lower if count % 2 else lower + (1 - lower) * generator.beta(1, count - rank, RESAMPLES)
