@@ -1,6 +1,5 @@
 """Certify and attack at the end of `Trainer.test`."""
 
-import signal
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,6 +27,7 @@ from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.run import Result, Settings, evaluate
 from certgap.evaluation.run_folder import REPORT
 from certgap.evaluation.selection import Selection
+from certgap.evaluation.signals import TERMINATED
 from certgap.lightning_modules import CertifiedModule
 from certgap.networks.inference import eval_mode
 from certgap.reporting import console_summary, load_run, write_report
@@ -74,6 +74,10 @@ class CertifyAttackCallback(Callback):
             return
         self.result = None
         self.settings.attacks_for(self._certifier(pl_module))
+        if sum(isinstance(other, CertifyAttackCallback) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise InputError("two CertifyAttackCallbacks would log under the same names: give each its own Trainer")
+        if trainer.precision in ("16-true", "bf16-true"):
+            raise InputError(f"precision {trainer.precision} would round the weights: test with 32-true")
         # Lightning's own loop draws a seed for the loader, and after an error leaves the module in eval mode.
         self._undo.enter_context(borrowed_generators(torch.device("cpu")))
         self._undo.enter_context(eval_mode(pl_module))
@@ -84,6 +88,10 @@ class CertifyAttackCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo.close()
+        if stage == "test" and self.result is None:
+            raise InputError(
+                "Lightning skipped the test: the loader has no batch (drop_last?), or limit_test_batches is 0"
+            )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._undo.close()
@@ -95,7 +103,7 @@ class CertifyAttackCallback(Callback):
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.received_sigterm:
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(TERMINATED)
         loader = _test_loader(trainer, pl_module)
         if bar := getattr(trainer.progress_bar_callback, "progress", None):
             bar.stop()  # Rich's live display would fight with our bar for the terminal

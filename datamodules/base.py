@@ -79,9 +79,10 @@ class ImageDataModule(LightningDataModule, ABC):
         return DataLoader(self.split(name), self.batch_size, collate_fn=_collate, **workers, **options)  # type: ignore[arg-type]
 
 
-def _collate(batch: Any) -> Any:
-    """A data set in memory hands over a finished batch; the others a list of pairs."""
-    return list(batch) if isinstance(batch, tuple) else default_collate(batch)
+def _collate(items: list[tuple[Tensor, int]]) -> Any:
+    if len(shapes := {tuple(image.shape) for image, _ in items}) > 1:
+        raise InputError(f"the images have different shapes, such as {min(shapes)} and {max(shapes)}: give a `size`")
+    return default_collate(items)
 
 
 def existing_folder(path: str | Path) -> Path:

@@ -27,15 +27,14 @@ class TensorImages(Images):
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        images, labels = self.__getitems__([index])
-        return images[0], int(labels)
+        return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
+    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
         rows = torch.as_tensor(indices)
         pixels = self.pixels[rows]
         if self.augment and self.augmentation:
             pixels = self.augmentation(pixels)
-        return pixels / 255, self.labels[rows]
+        return list(zip((pixels / 255).unbind(), self.labels[rows].tolist(), strict=True))
 
     def select(self, indices: Tensor, *, augment: bool) -> "TensorImages":
         return replace(self, pixels=self.pixels[indices], labels=self.labels[indices], augment=augment)

@@ -15,6 +15,7 @@ from certgap.certification import Certifier, check_images
 from certgap.errors import InputError
 from certgap.lightning_modules import checkpoint as checkpoints
 from certgap.networks import Network
+from certgap.networks.inference import eval_mode, logits_of
 from certgap.networks.weights import check_fits
 
 
@@ -41,7 +42,7 @@ class CertifiedModule(LightningModule, ABC):
         # Checkpoints hold plain types only, so that they load without running code.
         self.save_hyperparameters(ignore=["network", "optimizer", "lr_scheduler"])
         self.hparams.update({key: value.item() for key, value in self.hparams.items() if hasattr(value, "item")})
-        self.network = network
+        self.network, self._classes = network, 0
         self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
 
     @abstractmethod
@@ -61,8 +62,7 @@ class CertifiedModule(LightningModule, ABC):
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         images, labels = batch[:2]
-        if batch_idx == 0:
-            check_images(images)
+        self._check(images, labels, first=batch_idx == 0)
         # Schedules are functions of the step, which Lightning restores, so they resume with no state of their own.
         terms = self.losses(images, labels, self.global_step / self._total_steps)
         if not terms["loss"].isfinite() and self.trainer.precision != "16-mixed":  # its scaler skips such steps
@@ -74,8 +74,18 @@ class CertifiedModule(LightningModule, ABC):
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         images, labels = batch[:2]
-        check_images(images)
+        self._check(images, labels, first=batch_idx == 0)
         self.log_dict(self.validation_metrics(images, labels), prog_bar=True, sync_dist=True, batch_size=len(labels))
+
+    def _check(self, images: Tensor, labels: Tensor, first: bool) -> None:
+        if first:
+            check_images(images)
+        if not self._classes:
+            with eval_mode(self.network), torch.no_grad():
+                self._classes = logits_of(self.network, images[:2]).shape[1]
+        if ((labels < 0) | (labels >= self._classes)).any():
+            span = f"{int(labels.min())} to {int(labels.max())}"
+            raise InputError(f"labels from {span} are out of range for a network of {self._classes} classes")
 
     def test_step(self, *_: Any, **__: Any) -> None:
         """Runs no network: `CertifyAttackCallback` does the work, when the test epoch ends."""
@@ -87,8 +97,12 @@ class CertifiedModule(LightningModule, ABC):
         if self._make_optimizer:
             optimizer = self._make_optimizer(self.parameters())
         else:
-            fused = not self.trainer.gradient_clip_val  # Lightning cannot clip a fused optimiser in mixed precision
+            fused = not self.trainer.gradient_clip_val
             optimizer = torch.optim.AdamW(self.parameters(), lr=2e-3, fused=fused)
+        if optimizer.defaults.get("fused") and self.trainer.gradient_clip_val and "mixed" in self.trainer.precision:
+            raise InputError(
+                "Lightning cannot clip a fused optimiser's gradients in mixed precision: set fused to false"
+            )
         if self._make_scheduler:
             return {
                 "optimizer": optimizer,

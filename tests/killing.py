@@ -2,7 +2,7 @@
 
     python -m tests.killing --runs 50
 
-Runs are forked from this process, so that each does not pay for the imports again.
+Runs are forked from a server process, so that each does not pay for the imports again.
 """
 
 import argparse
@@ -11,12 +11,15 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
+from torch import distributed
 from torch.utils.data import DataLoader
 
 from certgap.attacks import CAA, CAAPlus
@@ -29,7 +32,33 @@ from tests.oracles import dataset, linear, outcome
 IMAGES = 134  # four groups, and a short one
 
 
-def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_fork"):
+@dataclass
+class Scripted(CAA):
+    """Writes its process id to a file, and then does what `script` says for its rank."""
+
+    script: tuple[str, ...] = ("attack", "attack")
+
+    def propose(self, *arguments):
+        rank = distributed.get_rank() if distributed.is_initialized() else 0
+        Path(f"pid-{rank}").write_text(str(os.getpid()))
+        if self.script[rank] == "raise":
+            raise RuntimeError("the attack has a bug")
+        if self.script[rank] == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        for _ in range({"attack": 0, "dawdle": 220, "hang": 2000}[self.script[rank]]):
+            time.sleep(0.05)
+        return super().propose(*arguments)
+
+
+class OwnDisk(Callback):
+    """Gives each rank a working folder of its own, like machines that share nothing."""
+
+    def setup(self, trainer, pl_module, stage):
+        Path(f"machine-{trainer.global_rank}").mkdir()
+        os.chdir(f"machine-{trainer.global_rank}")
+
+
+def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_fork", callbacks=()):
     quieten_lightning()
     attacks = attacks or {"caa": CAA(draws=50, steps=10), "plus": CAAPlus(effort=0.1)}
     callback = CertifyAttackCallback(None, None, attacks, Smoothing(300), 300, folder)
@@ -37,31 +66,25 @@ def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_for
         accelerator="cpu",
         devices=processes,
         strategy=strategy if processes > 1 else "auto",
-        callbacks=[callback],
+        callbacks=[callback, *callbacks],
         logger=False,
         enable_progress_bar=False,
     )
     return trainer.test(GaussianNoiseModule(linear(), 0.5), DataLoader(dataset(images)), verbose=False)
 
 
+def _main(folder, processes, settings):
+    os.setsid()
+    torch.set_num_threads(1)
+    sys.stdout = sys.stderr = Path(f"{folder}.err").open("a", buffering=1)  # noqa: SIM115 (open until the process ends)
+    evaluate(folder, processes, **settings)
+
+
 def start(folder, processes, **settings):
-    """A run in a process group of its own. Its errors go to the file `FOLDER.err`."""
-
-    def main():
-        os.setsid()
-        torch.set_num_threads(1)
-        with (
-            Path(f"{folder}.err").open("a", buffering=1) as log,
-            contextlib.redirect_stdout(log),
-            contextlib.redirect_stderr(log),
-        ):
-            try:
-                evaluate(folder, processes, **settings)
-            except Exception as error:
-                print(error)
-                raise SystemExit(1) from None
-
-    (process := multiprocessing.get_context("fork").Process(target=main)).start()
+    """A run in a process group of its own. Its output goes to the file `FOLDER.err`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["certgap.cli.lightning"])
+    (process := context.Process(target=_main, args=(folder, processes, settings))).start()
     return process
 
 

@@ -81,9 +81,11 @@ def _row_norms(first: Weighted, scale: Tensor, copies: int) -> Tensor:
     # The copies of a repeated channel move together, so their weights add before they are squared.
     if copies > 1 and scale.ndim == 2:
         squares = (weight * scale).unflatten(1, (copies, -1)).sum(1).square().sum(1)[None]
-    elif copies > 1 and isinstance(first.layer, nn.Conv2d) and first.layer.groups == 1:
-        folded = (weight * scale[..., :1, :1]).sum(1, keepdim=True)
-        squares = first.product(torch.ones_like(scale[:, :1]), folded.square())
+    elif copies > 1 and isinstance(first.layer, nn.Conv2d):
+        groups = first.layer.groups
+        factors = scale[0, :, 0, 0].view(groups, 1, -1, 1, 1)
+        folded = (weight.unflatten(0, (groups, -1)) * factors).sum(2, keepdim=True).flatten(0, 1)
+        squares = first.product(torch.ones_like(scale[:, :groups]), folded.square())
     else:
         squares = first.product(scale.square(), weight.square())
     return F.threshold(squares, 1e-30, 1e-30).sqrt()  # the root's gradient is infinite at zero

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from certgap.certification.base import Job
 from certgap.certification.smoothing import Smoothing
 from certgap.certification.victim import Estimator, Victim
-from certgap.errors import MAX_STEP_DRAWS, check_count, check_positive
+from certgap.errors import MAX_STEP_DRAWS, check_choice, check_count, check_positive
 
 
 class SmoothedClassifier(nn.Module):
@@ -28,6 +28,7 @@ class SmoothedClassifier(nn.Module):
         super().__init__()
         check_positive("sigma", sigma)
         check_count("draws", draws, MAX_STEP_DRAWS)
+        check_choice("estimator", estimator, ("softmax", "gumbel"))
         self.network, self.sigma, self.draws, self.estimator, self.seed = network, sigma, draws, estimator, seed
         self._victims: dict[tuple[object, ...], Victim] = {}
 

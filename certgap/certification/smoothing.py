@@ -109,9 +109,12 @@ class SmoothedModel(CertifiedModel):
         self.group_size = int(min(max(work // (self.profile.multiply_adds * max(settings.samples, 10_000)), 1), 32))
 
     def _worth_screening(self, job: Job) -> bool:
-        """bf16 must be native, the network costlier than its noise, and the job far longer than the calibration."""
-        draws = job.images * self.settings.samples
-        return has_bf16(self.device) and self.profile.multiply_adds >= 1 << 20 and draws >= 4096
+        """bf16 must be native, the network costlier than its noise, and the job far longer than the calibration.
+
+        A GPU is left out, since picking the close calls would make it wait for the host at every block.
+        """
+        draws, native = job.images * self.settings.samples, self.device.type == "cpu" and has_bf16(self.device)
+        return native and self.profile.multiply_adds >= 1 << 20 and draws >= 4096
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,8 @@ class Arguments:
 
     line: list[str]
     checkpoint: Path | None = None
-    #: The module's settings when it was trained.
-    trained_with: dict[str, Any] | None = None
+    #: The settings of the module, and of its `Network`, when it was trained.
+    trained_with: dict[str, Any] = field(default_factory=dict)
 
 
 def prepare(arguments: list[str]) -> Arguments:
@@ -65,7 +65,7 @@ def prepare(arguments: list[str]) -> Arguments:
         raise InputError(
             f"{path} holds a network or module of your own: also give the --config that it was trained with"
         )
-    return Arguments([command, *line, f"--ckpt_path={path}"], path, settings)
+    return Arguments([command, *line, f"--ckpt_path={path}"], path, settings | (entry["network"] or {}))
 
 
 def read_config(name: str) -> dict[str, Any]:

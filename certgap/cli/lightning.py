@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import warnings
 from typing import Any, NoReturn
 
@@ -10,12 +11,14 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import certgap.datamodules  # noqa: F401 (so that short class names resolve)
 from certgap.callbacks import CertifyAttackCallback
 from certgap.cli.arguments import Arguments, prepare
-from certgap.errors import InputError
+from certgap.errors import InputError, one_line
 from certgap.evaluation.run import Settings
+from certgap.evaluation.signals import TERMINATED
 from certgap.lightning_modules import CertifiedModule
 from certgap.networks.hardware import has_bf16
 
@@ -25,6 +28,11 @@ def run(arguments: list[str]) -> None:
     quieten_lightning()
     try:
         _CLI(prepare(arguments))
+    except SIGTERMException:  # whose status is 0, after which a script would go on with a half-trained model
+        print("Stopped. To resume a training, give its last checkpoint as --ckpt_path.", file=sys.stderr)
+        sys.exit(TERMINATED)
+    except MisconfigurationException as error:
+        raise InputError(one_line(error)) from error
     except (ValueError, TypeError) as error:  # jsonargparse wraps what a constructor raises
         cause: BaseException | None = error
         while cause and not isinstance(cause, InputError):
@@ -56,7 +64,7 @@ class _CLI(LightningCLI):
             args=arguments.line,
             parser_class=_Parser,
             seed_everything_default=0,
-            trainer_defaults={"default_root_dir": "runs", "enable_model_summary": False, "max_epochs": 10},
+            trainer_defaults={"default_root_dir": "runs", "enable_model_summary": False},
             save_config_kwargs={"overwrite": True},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -88,27 +96,35 @@ class _CLI(LightningCLI):
         if self.subcommand != "fit":
             settings["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in given)
         else:
+            if settings["max_epochs"] is None and settings["max_steps"] == -1:
+                settings["max_epochs"] = 10
             if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in given):
                 extra.append(ModelCheckpoint(filename="last", enable_version_counter=False))
             on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
             if settings["precision"] is None and has_bf16(torch.device("cuda" if on_gpu else "cpu")):
                 settings["precision"] = "bf16-mixed"
-        return self._instantiate_trainer(settings, extra)
+        try:
+            return self._instantiate_trainer(settings, extra)
+        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"in the trainer's settings: {one_line(error)}") from error
 
     def after_instantiate_classes(self) -> None:
         if self.datamodule is None:
             raise InputError("no data: give --data (such as MNISTDataModule) and --data.root, or a --config")
-        if self.subcommand != "fit" and self.arguments.checkpoint is None and not self._has_weights():
+        loaded, spec = getattr(self.model.network, "loaded", False), getattr(self.model.network, "spec", {})
+        if loaded and self.arguments.checkpoint:  # as when the config of a fine-tuning is given again
+            rank_zero_only(print)(f"Using the weights of {self.arguments.checkpoint}, in place of the network's own.")
+        for name in spec.keys() & self.arguments.trained_with.keys() & {"mean", "std"}:
+            if spec[name] != (stored := self.arguments.trained_with[name]):
+                raise InputError(f"the network's {name} is {spec[name]}, but the checkpoint's weights need {stored}")
+        if self.subcommand != "fit" and self.arguments.checkpoint is None and not loaded:
             raise InputError("the network is untrained: give --ckpt_path, or the network's `weights` or `pretrained`")
         for name in ("sigma", "epsilon", "norm"):
-            trained, now = (self.arguments.trained_with or {}).get(name), self.model.hparams.get(name)
+            trained, now = self.arguments.trained_with.get(name), self.model.hparams.get(name)
             if None not in (trained, now) and trained != now:
                 if getattr(self._get(self.config_init, "evaluation").certifier, name, None) not in (None, now):
                     raise InputError(f"the model's {name} is given as {now}, but the certifier has another: give one")
                 rank_zero_only(print)(f"Using {name} = {now} as given; the checkpoint was trained with {trained}.")
-
-    def _has_weights(self) -> bool:
-        return bool(getattr(self.model.network, "loaded", False))
 
     def fit(self, **kwargs: Any) -> None:
         self.trainer.fit(**kwargs, weights_only=True)

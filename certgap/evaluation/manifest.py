@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import certgap
 from certgap.errors import InputError
-from certgap.networks.inference import frozen_copy
+from certgap.networks.inference import frozen_copy, true_float32
 
 
 def describe(component: object) -> dict[str, Any]:
@@ -49,7 +49,8 @@ def hash_weights(network: nn.Module) -> str:
 @torch.no_grad()
 def probe(network: nn.Module, images: Tensor) -> list[float]:
     """A few logits. They tell apart networks of equal weights whose code differs, as in a normalisation."""
-    return frozen_copy(network)(images[:2].clone())[:, :10].flatten().tolist()
+    with true_float32(images.device):
+        return frozen_copy(network)(images[:2].clone())[:, :10].flatten().tolist()
 
 
 def versions() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -13,56 +13,21 @@ from torch import nn
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from certgap.attacks import Attack, CAAPlus
 from certgap.certification import Certifier, Job
-from certgap.errors import MAX_DRAWS, InputError, check_count
+from certgap.errors import InputError
 from certgap.evaluation import manifest as manifests
 from certgap.evaluation.gallery import write_gallery
 from certgap.evaluation.pipeline import Pipeline
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import Record
-from certgap.evaluation.run_folder import FORMAT, MANIFEST, SUMMARY, RunFolder, example_path
-from certgap.evaluation.selection import Selection, check_selection
+from certgap.evaluation.run_folder import FORMAT, MANIFEST, SUMMARY, RunFolder
+from certgap.evaluation.selection import Selection
+from certgap.evaluation.settings import Settings
+from certgap.evaluation.signals import sigterm_exits
 from certgap.evaluation.summary import summarise
 from certgap.evaluation.team import Team
 
-
-@dataclass(frozen=True)
-class Settings:
-    """What to evaluate. `CertifyAttackCallback` describes each setting."""
-
-    images: int | None = 100
-    indices: Sequence[int] | None = None
-    attacks: Mapping[str, Attack] | None = None
-    judge_samples: int = 10_000
-    output_dir: str | Path | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_selection(self.images, self.indices)
-        check_count("judge_samples", self.judge_samples, MAX_DRAWS)
-        check_count("seed", self.seed, (1 << 64) - 1, least=0)
-        if not isinstance(self.attacks, Mapping | None):
-            raise InputError('attacks must map names to attacks, as in {"caa": CAA()}')
-        for name, attack in (self.attacks or {}).items():
-            if not isinstance(attack, Attack):
-                raise InputError(f"attack {name!r} must be an instance of certgap.attacks.Attack, not {attack!r}")
-            if not isinstance(name, str) or not name.strip() or len(example_path(name, 0)) > 250:
-                raise InputError(f"an attack's name must be a short text, not {name!r}")
-
-    def attacks_for(self, certifier: Certifier) -> dict[str, Attack]:
-        """The attacks to run against a certifier, once they are known to suit it."""
-        if self.attacks is None:
-            attacks: dict[str, Attack] = {"caa_plus": CAAPlus()} if certifier.norm == 2 else {}
-        else:
-            attacks = dict(self.attacks)
-        if attacks and certifier.norm != 2:
-            raise InputError("attacks are L2 only, and cannot be compared with an L∞ certificate: set attacks to {}")
-        if not hasattr(certifier, "sigma") and any(attack.sigma for attack in attacks.values()):
-            raise InputError(f"an attack has its own sigma, but {type(certifier).__name__} uses no noise")
-        if attacks:
-            certifier.check_judge(self.judge_samples)
-        return attacks
+__all__ = ["Result", "Settings", "evaluate"]
 
 
 @dataclass(frozen=True)
@@ -104,7 +69,12 @@ def evaluate(
     settings, team = settings or Settings(), Team(distributed)
     device = next(chain(network.parameters(), network.buffers()), torch.empty(0)).device
     # Lightning runs test hooks in inference mode, in which attacks would get no gradients.
-    with torch.inference_mode(False), torch.enable_grad(), borrowed_generators(device, int(settings.seed)):
+    with (
+        sigterm_exits(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        borrowed_generators(device, int(settings.seed)),
+    ):
         runs: list[_Run] = []
 
         def set_up() -> dict[str, Any]:
@@ -112,7 +82,11 @@ def evaluate(
             runs.append(_Run(network, selection, certifier, settings, device))
             return runs[0].manifest["settings"]
 
-        described = team.together(set_up)
+        try:
+            described = team.together(set_up)
+        except (KeyboardInterrupt, SystemExit):
+            print("Stopped before any work; run the same command again to resume.", file=sys.stderr)
+            raise
         if unequal := [key for key, value in described[0].items() if any(other[key] != value for other in described)]:
             raise InputError(f"the processes disagree on {', '.join(unequal)}: all must load the same model and data")
         default = Path(root) / manifests.folder_name(described[0])

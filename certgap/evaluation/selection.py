@@ -72,7 +72,10 @@ class Selection:
             raise InputError(f"the test images must be tensors of one shape: {one_line(error)}") from error
         if not isinstance(batch, list | tuple) or len(batch) < 2:
             raise InputError(f"a batch must be (images, labels, ...), not a {type(batch).__name__}")
-        images, labels = batch[0], torch.as_tensor(batch[1]).cpu()
+        try:
+            images, labels = batch[0], torch.as_tensor(batch[1]).cpu()
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"labels must be class numbers, not {str(batch[1])[:60]}") from error
         check_images(images)
         if len(images) != len(indices) or labels.numel() != len(indices) or (labels != labels.long()).any():
             raise InputError("each test image needs one whole number as its label, and a batch must keep every image")

@@ -25,10 +25,6 @@ T = TypeVar("T")
 POLL_SECONDS = 0.1
 
 
-class _Interrupt(BaseException):
-    """Not an Exception, so that no library swallows it on its way out."""
-
-
 class Team:
     """All processes of torch.distributed's default group, or this one alone."""
 
@@ -112,31 +108,31 @@ class Team:
 
     @contextmanager
     def working(self, while_waiting: Callable[[], None]) -> Iterator[None]:
-        """The long part of a run. It ends when every rank is done, or within moments when any one fails."""
+        """The long part of a run. It ends when every rank is done, or within moments when any one fails.
+
+        A failure elsewhere arrives as SIGTERM, so hold `sigterm_exits` around this.
+        """
         over = threading.Event()
         watcher = threading.Thread(target=self._watch, args=(over,), daemon=True)
         try:
-            with _sigterm_interrupts():
-                try:
-                    watcher.start()
-                    yield
-                    if self.size > 1:
-                        (self._session / f"{self.rank}.done").touch()
-                        while not all((self._session / f"{rank}.done").exists() for rank in range(self.size)):
-                            if self._failure:
-                                raise _Interrupt
-                            while_waiting()
-                            time.sleep(POLL_SECONDS)
-                finally:
-                    over.set()
-                    watcher.join()
+            try:
+                watcher.start()
+                yield
+                if self.size > 1:
+                    (self._session / f"{self.rank}.done").touch()
+                    while not all((self._session / f"{rank}.done").exists() for rank in range(self.size)):
+                        if self._failure:
+                            raise InputError(self._failure)
+                        while_waiting()
+                        time.sleep(POLL_SECONDS)
+            finally:
+                over.set()
+                watcher.join()
         except BaseException as error:
             if self._failure:
                 raise InputError(self._failure) from None
             with suppress(OSError):  # on a full disk, the others see this rank's lock come free instead
                 write_whole(self._session / f"{self.rank}.failed", self._message(error).encode())
-            if isinstance(error, _Interrupt):
-                raise SystemExit(128 + signal.SIGTERM) from None
             raise
 
     def _watch(self, over: threading.Event) -> None:
@@ -157,21 +153,3 @@ class Team:
             return f"rank {self.rank} was stopped"
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         return f"rank {self.rank} failed: {kind}{one_line(error)}"
-
-
-@contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    """Lightning's own handler only sets a flag, which nothing reads until the hook has ended."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise _Interrupt
-
-    previous = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -70,6 +70,20 @@ def check_finite(all_finite: Tensor) -> None:
         raise InputError("the network returned non-finite logits (NaN or infinity), which cannot be certified")
 
 
+def logits_of(network: nn.Module, images: Tensor) -> Tensor:
+    """Run a network, and refuse it unless it reads these images and returns logits."""
+    try:
+        logits = network(images.clone())
+    except (RuntimeError, AssertionError) as error:
+        shape = list(images.shape[1:])
+        raise InputError(f"the network cannot read images of shape {shape}: {one_line(error)}") from error
+    if not isinstance(logits, Tensor):
+        raise InputError(f"the network returns a {type(logits).__name__}; wrap it so that it returns the logits alone")
+    if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+        raise InputError(f"the network must return logits of 2 or more classes an image, not {list(logits.shape)}")
+    return logits
+
+
 @torch.no_grad()
 def profile(network: nn.Module, example: Tensor) -> Profile:
     """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
@@ -84,19 +98,10 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
     watched = [m for m in network.modules() if not isinstance(m, torch.jit.ScriptModule)]
     hooks = [module.register_forward_hook(measure) for module in watched]
     try:
-        logits = network(example.clone())
-    except (RuntimeError, AssertionError) as error:
-        shape = list(example.shape[1:])
-        raise InputError(f"the network cannot read images of shape {shape}: {one_line(error)}") from error
+        logits = logits_of(network, example)
     finally:
         for hook in hooks:
             hook.remove()
-    if not isinstance(logits, Tensor):
-        raise InputError(f"the network returns a {type(logits).__name__}; wrap it so that it returns the logits alone")
-    if logits.ndim != 2 or len(logits) != len(example) or logits.shape[1] < 2:
-        raise InputError(
-            f"the network must return (images, classes) logits of 2 or more classes, not {list(logits.shape)}"
-        )
     check_finite(logits.isfinite().all())
     if not _agree(network(example.clone()), logits):
         raise InputError("the network is random in eval mode: it gave different logits for the same images")
@@ -127,7 +132,7 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, matmul
     With `frozen`, `network` must be our own copy. Without, it is left as it is, and the result trains it.
     """
     keep_freed_memory()
-    reference = network(example.clone())
+    reference = logits_of(network, example)
 
     methods = ["channels_last"]
     if not has_hooks(network) and (frozen or _is_plain_sequence(network)):

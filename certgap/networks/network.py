@@ -63,8 +63,8 @@ class Network(nn.Sequential):
         std = per_channel(std or convention.std or built.std or [1.0])
         self.add_module("normalize", Normalize(mean, std))
         self.add_module("body", built.body)
-        #: Whether the constructor loaded weights.
-        self.loaded = pretrained or weights is not None
+        #: Whether the constructor loaded every weight.
+        self.loaded = built.trained or weights is not None
         #: Arguments that rebuild this network, without its weights.
         self.spec: dict[str, Any] = {"name": name, "classes": built.classes, "channels": channels}
         self.spec |= {"mean": mean, "std": std}

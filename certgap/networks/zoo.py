@@ -30,6 +30,8 @@ class Architecture:
     channels: int
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    #: All weights are pretrained; a head for other classes is not.
+    trained: bool = False
 
 
 def build(name: str, classes: int | None, channels: int | None, pretrained: bool) -> Architecture:
@@ -65,7 +67,9 @@ def _from_timm(name: str, classes: int | None, pretrained: bool) -> Architecture
     body = timm.create_model(name, pretrained=pretrained, num_classes=classes)
     classes = classes or int(body.num_classes)  # type: ignore[arg-type]
     if pretrained and config:
-        return Architecture(body, classes, config.input_size[0], tuple(config.mean), tuple(config.std))
+        return Architecture(
+            body, classes, config.input_size[0], tuple(config.mean), tuple(config.std), classes == config.num_classes
+        )
     return Architecture(body, classes, config.input_size[0] if config else 3)
 
 
@@ -86,4 +90,4 @@ def _from_torchvision(name: str, classes: int | None, pretrained: bool) -> Archi
     body.load_state_dict({key: state[key] for key in body.state_dict()})
     preset = weights.transforms()
     mean, std = ((0.5,) * 3,) * 2 if inception else (tuple(preset.mean), tuple(preset.std))
-    return Architecture(body, classes, 3, mean, std)
+    return Architecture(body, classes, 3, mean, std, trained=True)

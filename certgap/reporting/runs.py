@@ -57,7 +57,10 @@ class Run:
         found = alerts(self.metrics, self.manifest.get("classes"), self.certifier.get("alpha"))
         if not self.complete:
             done = f"{len(self.records):,} of {self.settings['images']:,} images are finished"
-            found.insert(0, f"Incomplete run: {done}, and the numbers cover only those. Run it again to resume.")
+            left_out = "".join(
+                f" The unfinished attack {name} is left out." for name in self.manifest["unfinished_attacks"]
+            )
+            found.insert(0, f"Incomplete run: {done}, and the numbers cover those.{left_out} Run it again to resume.")
         return found
 
     @property
@@ -86,11 +89,14 @@ def load_run(path: str | Path) -> Run:
     folder = RunFolder(path)
     if (manifest := folder.read_json(MANIFEST)) is None:
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}")
-    attacks = set(manifest["settings"]["attacks"])
-    records = [r for r in folder.read_records().values() if not r.correct or r.attacks.keys() >= attacks]
+    records, settings = list(folder.read_records().values()), manifest["settings"]
     if not records:
         raise InputError(f"{path} has no finished image in its {RECORDS} yet")
-    complete = folder.read_json(SUMMARY) is not None and len(records) == manifest["settings"]["images"]
+    # An attack that is being added covers only some images. Dropping the others would bias every number.
+    whole = {k: v for k, v in settings["attacks"].items() if all(k in r.attacks for r in records if r.correct)}
+    manifest["unfinished_attacks"], settings["attacks"] = sorted(settings["attacks"].keys() - whole.keys()), whole
+    complete = folder.read_json(SUMMARY) is not None and len(records) == settings["images"]
+    complete = complete and not manifest["unfinished_attacks"]
     return Run(path.resolve().name, path, records, manifest, complete, read_gallery(folder) if complete else [])
 
 

@@ -84,7 +84,6 @@ def test_loaders_of_the_same_images_give_the_same_records():
             [{"x": x, "y": y} for x, y in dataset(6)], 2, collate_fn=lambda items: [*default_collate(items).values()]
         ),
         DataLoader(TensorDataset(IMAGES.double(), LABELS, torch.arange(6))),
-        DataLoader(dataset(6), 100, drop_last=True),
     ]
     for number, loader in enumerate(loaders):
         run(loader, folder=str(number))
@@ -132,6 +131,7 @@ class Augmented(TensorDataset):
         ({"loader": DataLoader(TensorDataset(torch.cat([IMAGES[:5], IMAGES[5:] - 1]), LABELS))}, "move normalisation"),
         ({"loader": DataLoader(TensorDataset(IMAGES, LABELS + 1))}, "label 2, out of range"),
         ({"loader": DataLoader(Augmented(IMAGES))}, "random augmentation"),
+        ({"loader": DataLoader(dataset(6), 100, drop_last=True)}, "drop_last"),
         ({"images": 7}, "only 6"),
         ({"indices": [1, 1]}, "duplicates"),
         ({"indices": [6]}, "past the end"),

@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import distributed
 
-from certgap.attacks import CAA
 from certgap.evaluation.metrics import R50
 from tests import killing
 from tests.oracles import outcome
@@ -19,20 +18,8 @@ from tests.oracles import outcome
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 
-class Scripted(CAA):
-    """Announces that it has started, and then does what `_act` says for its rank."""
-
-    def propose(self, *arguments):
-        rank = distributed.get_rank() if distributed.is_initialized() else 0
-        Path(f"pid-{rank}").write_text(str(os.getpid()))
-        self._act(rank)
-        return super().propose(*arguments)
-
-
-def scripted(act):
-    attack = Scripted(draws=50, steps=10)
-    attack._act = act
-    return {"caa": attack}
+def scripted(*script):
+    return {"caa": killing.Scripted(script, draws=50, steps=10)}
 
 
 @pytest.mark.parametrize("images", [70, 1])
@@ -52,23 +39,20 @@ def test_torchrun_with_a_rank_that_outlasts_the_collective_timeout():
         "--nproc-per-node=2",
     ]
     subprocess.run([*launch, __file__], check=True, timeout=200, env=ENVIRONMENT)
-    killing.finish(Path("one"), 1, images=1, attacks=scripted(lambda rank: None))
+    killing.finish(Path("one"), 1, images=1, attacks=scripted("attack"))
     assert outcome("torchrun") == outcome("one")
 
 
 def test_killed_runs_resume_to_the_same_outcome():
-    command = [sys.executable, "-m", "tests.killing", "--runs", "4"]
-    assert (
-        subprocess.run(command, check=True, env=ENVIRONMENT, stdout=subprocess.PIPE).stdout.count(b"same outcome") == 4
-    )
+    expected, seconds = killing.unbroken(Path("unbroken"))
+    for seed in range(4):
+        assert killing.kill_and_resume(Path(str(seed)), seed, seconds)[0] == expected
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_run_within_seconds(number, processes):
-    process = killing.start(
-        Path("run"), processes, attacks=scripted(lambda rank: [time.sleep(0.05) for _ in range(2000)])
-    )
+    process = killing.start(Path("run"), processes, attacks=scripted("hang", "hang"))
     for rank in range(processes):
         killing.wait_for(Path(f"pid-{rank}"), process)
     time.sleep(0.1)
@@ -79,23 +63,14 @@ def test_a_signal_stops_the_run_within_seconds(number, processes):
     assert not Path("run/summary.json").exists()
 
 
-@pytest.mark.parametrize(
-    ("failure", "message"),
-    [(lambda: 1 / 0, "division by zero"), (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL")],
-)
+@pytest.mark.parametrize(("failure", "message"), [("raise", "the attack has a bug"), ("die", "SIGKILL")])
 def test_a_failing_rank_ends_the_job_with_its_error(failure, message):
-    attacks = scripted(lambda rank: failure() if rank else [time.sleep(0.05) for _ in range(2000)])
-    (process := killing.start(Path("run"), 2, attacks=attacks)).join(60)
+    (process := killing.start(Path("run"), 2, attacks=scripted("hang", failure))).join(60)
     assert process.exitcode not in (0, None) and message in Path("run.err").read_text()
 
 
-def test_ranks_without_a_shared_folder_fail_clearly(monkeypatch):
-    def setup(self, trainer, *_, **__):
-        Path(f"machine-{trainer.global_rank}").mkdir()
-        os.chdir(f"machine-{trainer.global_rank}")
-
-    monkeypatch.setattr(killing.CertifyAttackCallback, "setup", setup)
-    (process := killing.start(Path("run"), 2)).join(60)
+def test_ranks_without_a_shared_folder_fail_clearly():
+    (process := killing.start(Path("run"), 2, callbacks=[killing.OwnDisk()])).join(60)
     assert process.exitcode == 1 and "one shared folder" in Path("run.err").read_text()
 
 
@@ -108,8 +83,5 @@ if __name__ == "__main__":
         metric.update(torch.tensor([1.0, 2.0]))
     assert metric.compute() == 1.5
 
-    def outlast(rank):
-        time.sleep(11)
-
     distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=10))
-    killing.evaluate(Path("torchrun"), 2, images=1, attacks=scripted(outlast), strategy="ddp")
+    killing.evaluate(Path("torchrun"), 2, images=1, attacks=scripted("dawdle", "dawdle"), strategy="ddp")

@@ -96,6 +96,15 @@ def test_normalisation_and_channel_repeat_fold_into_the_first_layer():
     )
 
 
+@pytest.mark.parametrize("certifier", [IntervalBounds, Crown])
+def test_copies_of_a_pixel_move_together_inside_a_convolutions_groups(certifier):
+    conv, head = nn.Conv2d(4, 2, 1, groups=2, bias=False), nn.Linear(2, 2)
+    conv.weight.data.fill_(1)
+    head.weight.data, head.bias.data = torch.tensor([[1.0, 0.0], [0.0, 0.0]]), torch.tensor([0.0, 0.6])
+    network = nn.Sequential(Normalize([0] * 4, [1] * 4), conv, nn.Flatten(), head)
+    assert certifier().certify(network, torch.full((1, 1, 1, 1), 0.5)).radius.item() == pytest.approx(0.2, rel=5e-4)
+
+
 def test_crown_is_tighter_on_a_deep_network():
     network = nn.Sequential(nn.Flatten(), nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 30), nn.ReLU(), nn.Linear(30, 3))
     images = torch.rand(5, 1, 4, 4)

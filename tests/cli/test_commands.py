@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 from importlib.resources import files
@@ -9,6 +11,7 @@ import torch
 import yaml
 
 from certgap.cli.arguments import read_config
+from certgap.lightning_modules import GaussianNoiseModule
 from certgap.networks import lenet5
 from tests import fake_data
 from tests.networks.test_network import Payload
@@ -148,6 +151,9 @@ def test_a_config_as_windows_saves_it(encoding, cli, trained, tmp_path, monkeypa
         (["--evaluation.certifier=Smoothing", "--evaluation.certifier.alpha=2"], "alpha must lie"),
         (["--evaluation.certifier=Smoothing", "--evaluation.certifier.samples=3"], "too few"),
         (["--model.sigma=1", "--evaluation.certifier=Smoothing", "--evaluation.certifier.sigma=2"], "give one"),
+        (["--model.network.std=[0.1]"], "checkpoint's weights need [1.0]"),
+        (["--trainer.strategy=dpp"], "dpp"),
+        (["--trainer.precision=bf16-true"], "round the weights"),
         (["--evaluation.images=100000000000"], "10,000,000"),
         (["--data.root=nowhere", "--data.download=false"], "data root nowhere"),
         (["--ckpt_path=none.ckpt"], "none.ckpt does not exist"),
@@ -174,6 +180,20 @@ def test_a_mistake_gets_one_line(arguments, cause, refused, trained):
     Path("big.yaml").write_bytes(b"#" * 10_000_001)
     line = refused("test", *trained, *arguments)
     assert cause in line and len(line) < 400 and not Path("ran").exists() and not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [("--model.network.classes=3", "out of range"), ("--model.network.name=timm/test_vit", "cannot read images")],
+)
+def test_a_network_that_does_not_suit_the_training_data_is_refused(argument, cause, refused, mnist_root):
+    assert cause in refused("fit", "--config=mnist-lenet5-0.5", f"--data.root={mnist_root}", argument)
+
+
+def test_a_terminated_training_has_a_failing_status(cli, mnist_root, monkeypatch):
+    monkeypatch.setattr(GaussianNoiseModule, "on_train_start", lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        cli("fit", "--config=mnist-lenet5-0.5", f"--data.root={mnist_root}")
 
 
 def test_untrained_weights_are_refused(refused, mnist_root):

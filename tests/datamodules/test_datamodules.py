@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.io import savemat
+from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import CIFAR10, MNIST
 from torchvision.transforms import ToTensor
 
@@ -21,6 +22,7 @@ def test_mnist_equals_torchvisions_and_validates_on_training_images(mnist_root):
     parts = torch.cat([data.split("train").pixels, data.split("val").pixels])
     assert len(data.split("val")) == 8 and len(parts.unique(dim=0)) == 40
     assert next(iter(data.train_dataloader()))[0].shape == (8, 1, 28, 28)
+    assert next(iter(DataLoader(Subset(data.split("test"), [3, 5]), 2)))[1].tolist() == [3, 5]
 
 
 def test_cifar10_equals_torchvisions_and_augments_only_training(tmp_path, monkeypatch):

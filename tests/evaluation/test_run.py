@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from certgap.attacks import CAA, PGD, Attack, CAAPlus
 from certgap.certification import Smoothing
@@ -72,6 +74,24 @@ def test_adding_an_attack_runs_only_that_attack_and_leaving_one_out_loses_nothin
     run("direct", attacks=both)
     assert outcome("grown") == outcome("direct")
     assert run("grown", attacks={}).records == after
+
+
+def test_a_half_added_attack_does_not_bias_the_report():
+    data = dataset(70)
+    data.tensors[1][60:] = 1 - data.tensors[1][60:]
+    metrics = run("run", data=data).summary["metrics"]
+    with pytest.raises(ZeroDivisionError):
+        run("run", data=data, attacks={"more": Failing(ZeroDivisionError())})
+    assert load_run("run").metrics == metrics and "unfinished attack more" in load_run("run").alerts[0]
+
+
+def test_sigterm_during_the_set_up_stops_the_run():
+    class Terminating(TensorDataset):
+        def __getitem__(self, index):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        run("run", data=Terminating(*dataset().tensors))
 
 
 def test_the_default_folder_follows_what_determines_the_results():

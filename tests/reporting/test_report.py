@@ -120,8 +120,8 @@ def test_a_large_run_gives_a_small_page(run, cli):
 
 @pytest.mark.parametrize("count", [8, 15])
 def test_the_direct_bootstrap_equals_resampling(count, monkeypatch):
-    monkeypatch.setattr(tables, "RESAMPLES", 20_000)
+    monkeypatch.setattr(tables, "RESAMPLES", 400_000)
     values = np.random.default_rng(1).exponential(size=count)
-    resampled = np.median(np.random.default_rng(2).choice(values, (20_000, count)), 1)
+    resampled = np.median(np.random.default_rng(2).choice(values, (400_000, count)), 1)
     direct = tables._bootstrap_median(values)
-    assert (direct.mean(), direct.std()) == pytest.approx((resampled.mean(), resampled.std()), rel=0.04)
+    assert (direct.mean(), direct.std()) == pytest.approx((resampled.mean(), resampled.std()), rel=0.015)

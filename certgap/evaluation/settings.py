@@ -1,0 +1,49 @@
+"""What to evaluate, checked before any work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from certgap.attacks import Attack, CAAPlus
+from certgap.certification import Certifier
+from certgap.errors import MAX_DRAWS, InputError, check_count
+from certgap.evaluation.run_folder import example_path
+from certgap.evaluation.selection import check_selection
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`CertifyAttackCallback` describes each setting."""
+
+    images: int | None = 100
+    indices: Sequence[int] | None = None
+    attacks: Mapping[str, Attack] | None = None
+    judge_samples: int = 10_000
+    output_dir: str | Path | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_selection(self.images, self.indices)
+        check_count("judge_samples", self.judge_samples, MAX_DRAWS)
+        check_count("seed", self.seed, (1 << 64) - 1, least=0)
+        if not isinstance(self.attacks, Mapping | None):
+            raise InputError('attacks must map names to attacks, as in {"caa": CAA()}')
+        for name, attack in (self.attacks or {}).items():
+            if not isinstance(attack, Attack):
+                raise InputError(f"attack {name!r} must be an instance of certgap.attacks.Attack, not {attack!r}")
+            if not isinstance(name, str) or not name.strip() or len(example_path(name, 0)) > 250:
+                raise InputError(f"an attack's name must be a short text, not {name!r}")
+
+    def attacks_for(self, certifier: Certifier) -> dict[str, Attack]:
+        """The attacks to run against a certifier, once they are known to suit it."""
+        if self.attacks is None:
+            attacks: dict[str, Attack] = {"caa_plus": CAAPlus()} if certifier.norm == 2 else {}
+        else:
+            attacks = dict(self.attacks)
+        if attacks and certifier.norm != 2:
+            raise InputError("attacks are L2 only, and cannot be compared with an L∞ certificate: set attacks to {}")
+        if not hasattr(certifier, "sigma") and any(attack.sigma for attack in attacks.values()):
+            raise InputError(f"an attack has its own sigma, but {type(certifier).__name__} uses no noise")
+        if attacks:
+            certifier.check_judge(self.judge_samples)
+        return attacks
