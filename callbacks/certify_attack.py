@@ -1,5 +1,6 @@
 """Certify and attack at the end of `Trainer.test`."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -128,7 +129,9 @@ class CertifyAttackCallback(Callback):
                 logger.log_metrics(values, trainer.global_step)
                 if isinstance(logger, TensorBoardLogger):
                     log_figures(logger.experiment, run, trainer.global_step)
-            print(f"\n{console_summary(run)}\n\nResults: {result.path}\nReport:  {result.path / REPORT}")
+            text = f"\n{console_summary(run)}\n\nResults: {result.path}\nReport:  {result.path / REPORT}"
+            encoding = sys.stdout.encoding or "utf-8"  # a log file on Windows has no ∞
+            print(text.encode(encoding, "replace").decode(encoding))
 
     def _certifier(self, module: LightningModule) -> Certifier:
         if self.certifier is None and not isinstance(module, CertifiedModule):

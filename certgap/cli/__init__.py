@@ -1,6 +1,7 @@
 """The `certgap` command. It imports nothing heavy until it knows what is asked."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ LIGHTNING_COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends in one line and status 2."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # help and tables have Greek letters, which a console may not
     try:
         _dispatch(arguments)
     except (InputError, OSError) as error:
