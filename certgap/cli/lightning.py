@@ -44,7 +44,14 @@ def quieten_lightning() -> None:
     """Drop Lightning's banners, and advice that does not apply here."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    for advice in ("does not have many workers", "args parameter is intended", "LeafSpec", "smaller than the logging"):
+    for advice in (
+        "does not have many workers",
+        "args parameter is intended",
+        "LeafSpec",
+        "smaller than the logging",
+        "callbacks used to create the checkpoint",
+        "The dirpath has changed",
+    ):
         warnings.filterwarnings("ignore", f".*{advice}")
 
 
