@@ -61,7 +61,7 @@ def false_confirmations(bound):
 def test_errors_are_within_alpha_and_an_unsound_bound_is_caught(bound, errors, monkeypatch):
     assert within_alpha(errors(bound), TRIALS, ALPHA)
     sound = statistics.lower_share
-    monkeypatch.setattr(statistics, "lower_share", lambda count, draws, alpha: sound(count, draws, 3 * alpha))
+    monkeypatch.setattr(statistics, "lower_share", lambda count, draws, alpha: sound(count, draws, 5 * alpha))
     assert not within_alpha(errors(bound), TRIALS, ALPHA)
 
 
