@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from certgap.datamodules.base import Images
-from certgap.errors import InputError, one_line
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +44,3 @@ def shift_and_flip(pixels: Tensor) -> Tensor:
     top, left = torch.randint(9, (2, count))
     shifted = crops[torch.arange(count), :, top, left]
     return torch.where(torch.rand(count, 1, 1, 1) < 0.5, shifted.flip(3), shifted)
-
-
-def from_torchvision(dataset: Any, root: Path, train: bool, download: bool) -> Any:
-    """Open one of torchvision's data sets, with one clear error for whatever goes wrong."""
-    try:
-        return dataset(root, train=train, download=download)
-    except (RuntimeError, OSError, AssertionError, EOFError) as error:
-        tried = "and the download failed" if download else "and download is off"
-        raise InputError(
-            f"data root {root} holds no intact {dataset.__name__}, {tried}: {one_line(error, 200)}"
-        ) from error
