@@ -27,7 +27,7 @@ class CarliniWagner(IterativeAttack):
         searches: Runs of `steps` steps. Each starts again from the image, with the c that the last one found.
     """
 
-    learning_rate: float = 0.1
+    learning_rate: float = 0.3
     searches: int = 1
 
     def __post_init__(self) -> None:
@@ -53,11 +53,13 @@ class CarliniWagner(IterativeAttack):
                     constant = (
                         4 * (lead.detach().abs() / slope).clamp(max=images[0].numel() ** 0.5).maximum(radii) / slope
                     )
-                constant = (constant * torch.where(adversarial, 0.93, 1.1)).clamp(1e-15, 1e15)
+                # A saturated network needs a far larger c than the estimate, and needs it while the steps are long.
+                rise = torch.where(closest.distances.isfinite(), 1.1, 1.25)
+                constant = (constant * torch.where(adversarial, 0.93, rise)).clamp(1e-15, 1e15)
 
                 descent = 2 * (points.detach() - images) - each(constant, images) * ascent
                 (weights.grad,) = torch.autograd.grad(points, weights, descent)
-                optimizer.param_groups[0]["lr"] = self.learning_rate * 0.03 ** (step / self.steps)
+                optimizer.param_groups[0]["lr"] = self.learning_rate * 0.01 ** (step / self.steps)
                 optimizer.step()
                 weights.data.clamp_(-edge, edge)
         return closest.proposals()

@@ -209,7 +209,7 @@ class _PairMax(torch.autograd.Function):
 class PairMaxPool(nn.Module):
     """2×2 max pooling of a map with even sides, without the indices that PyTorch's always works out.
 
-    Equal maxima each receive the whole gradient, so it is meant for noisy inputs, where they do not occur.
+    Equal maxima each receive the whole gradient, so it is meant for noisy inputs, where they are rare.
     """
 
     def forward(self, x: Tensor) -> Tensor:
