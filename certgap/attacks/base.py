@@ -31,6 +31,13 @@ class Attack(ABC):
         """Attack a batch of images that are certified with their labels, at the given radii."""
 
 
+def check_noise(draws: int, sigma: float | None) -> None:
+    """Refuse draws a step, or an estimate of σ, that no attack can use."""
+    check_count("draws", draws, MAX_STEP_DRAWS, least=2)
+    if sigma is not None:
+        check_positive("the attack's sigma", sigma)
+
+
 @dataclass(kw_only=True)
 class IterativeAttack(Attack):
     """Settings that the paper's attack and the baselines share.
@@ -51,10 +58,8 @@ class IterativeAttack(Attack):
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps, MAX_STEPS)
-        check_count("draws", self.draws, MAX_STEP_DRAWS, least=2)
+        check_noise(self.draws, self.sigma)
         check_choice("estimator", self.estimator, ("softmax", "gumbel"))
-        if self.sigma is not None:
-            check_positive("the attack's sigma", self.sigma)
 
     def look(self, victim: Victim, points: Tensor, rows: Tensor) -> Observation:
         """Observe the points of the images in `rows`, ready for a gradient."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from certgap.attacks.base import Attack, Proposals
+from certgap.attacks.base import Attack, Proposals, check_noise
 from certgap.attacks.closest import search_ray
 from certgap.attacks.geometry import at_distance, dots, norms, unit
 from certgap.certification.victim import Victim
-from certgap.errors import MAX_STEP_DRAWS, InputError, check_count, check_positive
+from certgap.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,7 @@ class CAAPlus(Attack):
     def __post_init__(self) -> None:
         if not 0 < self.effort <= 400:
             raise InputError(f"effort must be above 0 and at most 400, not {self.effort}")
-        check_count("draws", self.draws, MAX_STEP_DRAWS, least=2)
-        if self.sigma is not None:
-            check_positive("the attack's sigma", self.sigma)
+        check_noise(self.draws, self.sigma)
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
         schedule, rows = _NOISY if victim.sigma else _EXACT, torch.arange(len(images), device=images.device)

@@ -2,8 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,12 +71,6 @@ class _Canvas:
         return Plot(key, caption, content.getvalue())
 
 
-@contextmanager
-def _styled() -> Iterator[None]:
-    with matplotlib.rc_context(STYLE):
-        yield
-
-
 def _colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
@@ -90,7 +83,7 @@ def _reach(runs: Sequence[Run]) -> float:
 
 def gap_plot(runs: Sequence[Run], kind: str) -> Plot:
     """Both bounds on the robust accuracy, against the radius."""
-    with _styled():
+    with matplotlib.rc_context(STYLE):
         canvas = _Canvas(f"{' or '.join(sorted({run.norm for run in runs}))} radius", "accuracy")
         radii, alone = np.linspace(0, _reach(runs), 400), len(runs) == 1
         for number, run in enumerate(runs):
@@ -121,7 +114,7 @@ def attack_plots(run: Run, kind: str) -> list[Plot]:
     """The paper's figures, if any example is confirmed."""
     if not np.isfinite(run.columns.least).any():
         return []
-    with _styled():
+    with matplotlib.rc_context(STYLE):
         return [_scatter(run, kind), _gap_by_radius(run, kind), _success(run, kind), *_sweep(run, kind)]
 
 

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,8 +12,7 @@ from torch import distributed
 from certgap.evaluation.metrics import R50
 from tests import killing
 from tests.oracles import outcome
-
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+from tests.torchrun import torchrun
 
 
 def scripted(*script):
@@ -30,15 +27,7 @@ def test_two_processes_give_the_records_and_metrics_of_one(images):
 
 
 def test_torchrun_with_a_rank_that_outlasts_the_collective_timeout():
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run([*launch, __file__], check=True, timeout=200, env=ENVIRONMENT)
+    torchrun(__file__)
     killing.finish(Path("one"), 1, images=1, attacks=scripted("attack"))
     assert outcome("torchrun") == outcome("one")
 

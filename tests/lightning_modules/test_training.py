@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from lightning import Callback, Trainer
@@ -12,6 +8,7 @@ from torch.utils.data import DataLoader
 from certgap.errors import InputError
 from certgap.lightning_modules import ConsistencyModule, GaussianNoiseModule, IBPModule, MACERModule, SmoothAdvModule
 from tests.oracles import dataset
+from tests.torchrun import torchrun
 
 METHODS = [GaussianNoiseModule, MACERModule, ConsistencyModule, SmoothAdvModule, IBPModule]
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -62,18 +59,7 @@ def test_mixed_precision_lowers_the_loss(kind):
 
 
 def test_every_method_trains_under_ddp():
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    root = str(Path(__file__).parents[2])
-    subprocess.run(
-        [*launch, "--no-python", "env", f"PYTHONPATH={root}", sys.executable, __file__], check=True, timeout=200
-    )
+    torchrun(__file__)
     for kind in METHODS:
         first, second = (torch.load(f"{kind.__name__}-{rank}.pt") for rank in (0, 1))
         assert torch.equal(first, second) and not torch.equal(first, build(kind).network[0].weight)
