@@ -4,22 +4,12 @@ Each takes and returns a logical (batch, channel, height, width) tensor, in whic
 Elementwise operations keep that layout, so two such layers in a row copy nothing between them.
 """
 
-import cmath
 import math
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-# Kernel size: (outputs along a tile's side, interpolation points). A complex point stands for a conjugate pair.
-# Points on the unit circle cost a few more products than real ones, and keep a large tile as exact as float32.
-TILINGS: dict[int, tuple[int, tuple[complex, ...]]] = {
-    3: (4, (0, math.inf, 1, -1, 0.5, -2)),
-    5: (8, (0, math.inf, 1, -1, *(cmath.rect(1, math.pi * k / 5) for k in range(1, 5)))),
-}
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -29,26 +19,7 @@ def channels_last(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).flatten(1).unflatten(1, (*images.shape[2:], -1)).permute(0, 3, 1, 2)
 
 
-@cache
-def toom_cook(kernel: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Matrices with which `correlate(signal, taps) = outputs @ ((filters @ taps) * (inputs @ signal))`."""
-    tile, points = TILINGS[kernel]
-
-    def evaluation(terms: int) -> np.ndarray:
-        rows: list[np.ndarray] = []
-        for point in points:
-            powers = np.eye(terms)[-1] if point == math.inf else point ** np.arange(terms)
-            # Karatsuba's three real products give one complex product.
-            rows += [powers.real, powers.imag, powers.real + powers.imag] if point.imag else [powers]
-        return np.stack(rows).astype(float)
-
-    filters, outputs = evaluation(kernel), evaluation(tile).T
-    products = (outputs[:, None] * filters.T).reshape(tile * kernel, -1)
-    wanted = np.eye(tile + kernel - 1)[np.add.outer(np.arange(tile), np.arange(kernel)).ravel()]
-    return np.linalg.lstsq(products, wanted, rcond=None)[0], filters, outputs
-
-
-class _ConvStandIn(nn.Module):
+class ConvStandIn(nn.Module):
     """Computes what `conv` does, from `conv`'s own parameters, so that it can be trained as well."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
@@ -72,41 +43,6 @@ class _ConvStandIn(nn.Module):
             return result
         bias = self.conv.bias.view(-1, 1, 1)
         return result + bias if result.requires_grad else result.add_(bias)
-
-
-class TiledConv(_ConvStandIn):
-    """Winograd's minimal filtering, for square 3×3 and 5×5 kernels of stride 1: a quarter of the products or less."""
-
-    def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__(conv)
-        inputs, filters, outputs = toom_cook(self.kernel)
-        self.inputs, self.outputs = (torch.tensor(matrix, dtype=torch.float32) for matrix in (inputs, outputs))
-        self.filters = torch.tensor(np.kron(filters, filters), dtype=torch.float32)
-
-    def arrange(self, weight: Tensor) -> Tensor:
-        taps = weight.permute(2, 3, 1, 0).reshape(self.kernel**2, -1)
-        return (self.filters @ taps).view(-1, self.conv.in_channels, self.conv.out_channels)
-
-    @staticmethod
-    def _along_both_sides(matrix: Tensor, tiles: Tensor) -> Tensor:
-        rows, side = matrix.shape
-        half = (matrix @ tiles.reshape(side, -1)).view(rows, side, -1)
-        return torch.bmm(matrix.expand(rows, -1, -1), half)
-
-    def forward(self, x: Tensor) -> Tensor:
-        batch, channels = x.shape[:2]
-        tile, span, pad = len(self.outputs), self.inputs.shape[1], self.padding
-        height, width = (side + 2 * pad - self.kernel + 1 for side in x.shape[2:])
-        down, across = -(-height // tile), -(-width // tile)
-        x = x.permute(0, 2, 3, 1)
-        if any(padding := (0, 0, pad, pad + across * tile - width, pad, pad + down * tile - height)):
-            x = F.pad(x, padding)
-        x = x[:, None, None].movedim(5, 3) if down == across == 1 else x.unfold(1, span, tile).unfold(2, span, tile)
-        spectrum = self._along_both_sides(self.inputs, x.permute(4, 5, 0, 1, 2, 3))
-        products = torch.bmm(spectrum.view(-1, batch * down * across, channels), self.matrix())
-        result = self._along_both_sides(self.outputs, products).view(tile, tile, batch, down, across, -1)
-        result = result.permute(2, 3, 0, 4, 1, 5).reshape(batch, down * tile, across * tile, -1)
-        return self.biased(result[:, :height, :width].permute(0, 3, 1, 2))
 
 
 def _sum_over_rows(weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,7 +79,7 @@ class _ThinProduct(torch.autograd.Function):
         return for_input, for_weight
 
 
-class ThinConv(_ConvStandIn):
+class ThinConv(ConvStandIn):
     """A convolution of stride 1 over one channel, vectorised along the batch, where there are too few channels."""
 
     def arrange(self, weight: Tensor) -> Tensor:

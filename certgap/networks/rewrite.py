@@ -10,8 +10,12 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from certgap.networks import fast_layers as fast
+from certgap.networks import winograd
+from certgap.networks.fused import FusedConv
 from certgap.networks.hardware import has_slow_matmul
 from certgap.networks.normalize import Normalize
+
+_CONVS = (nn.Conv2d, FusedConv, fast.ConvStandIn, fast.DenseLayer)
 
 
 def has_hooks(network: nn.Module) -> bool:
@@ -38,10 +42,12 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
             steps.append(lambda node: graph.replace_conv(node, frozen))
         elif matmuls and frozen:
             steps.append(graph.replace_linear)
+        if frozen and torch.backends.mkldnn.is_available():
+            steps.append(graph.fuse_conv)
     for node in list(graph.module.graph.nodes)[::-1]:  # backward, so that what fed a check is unused by its turn
         graph.drop_identity(node)
     for step in steps:
-        for node in list(graph.module.graph.nodes):
+        for node in graph.module.graph.nodes:  # which skips the nodes that a step erases
             step(node)
     graph.module.delete_all_unused_submodules()
     graph.module.recompile()
@@ -188,21 +194,41 @@ class _Graph:
         square = conv.kernel_size[1] == kernel and isinstance(conv.padding, tuple) and len(set(conv.padding)) == 1
         if not square or conv.stride != (1, 1) or conv.dilation != (1, 1):
             return
-        layer: fast.ThinConv | fast.TiledConv
+        layer: fast.ConvStandIn
         if conv.in_channels == 1 and conv.out_channels < 32 and 3 <= kernel <= 7 and outputs.numel() <= 32 * 32:
             layer = fast.ThinConv(conv)
-        elif kernel in fast.TILINGS and _tiling_pays(conv, outputs):
-            layer = fast.TiledConv(conv)
-        else:
+        elif not winograd.saves_work(conv, outputs):
             return
+        elif max(shape[1:]) <= winograd.SMALL_SIDE:
+            layer = winograd.SmallMapConv(conv, *shape[1:])
+        else:
+            layer = winograd.TiledConv(conv)
         if frozen:
             layer.freeze()
         self.put(node, layer)
 
+    def fuse_conv(self, node: fx.Node) -> None:
+        """Give a convolution the sum and the ReLU that come straight after it."""
+        conv, inputs, chain = self.layer(node), node.all_input_nodes, [node]
+        if type(conv) is not nn.Conv2d or conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+            return
 
-def _tiling_pays(conv: nn.Conv2d, outputs: torch.Size) -> bool:
-    """Compare multiply-adds. The transforms are bound by memory: one value through them costs about 32."""
-    points, tile = len(fast.toom_cook(conv.kernel_size[0])[0]), fast.TILINGS[conv.kernel_size[0]][0]
-    values = points**2 * -(-outputs[0] // tile) * -(-outputs[1] // tile)
-    tiled = values * (conv.in_channels * conv.out_channels + 32 * (conv.in_channels + conv.out_channels))
-    return tiled < 0.8 * conv.weight.numel() * outputs.numel()
+        def followed_by(kind: type) -> bool:
+            return list(chain[-1].users) == [chain[-1].next] and type(self.layer(chain[-1].next)) is kind
+
+        if followed_by(_Add):
+            (shortcut,) = set(node.next.all_input_nodes) - {node}
+            if shortcut.meta["shape"] == node.meta["shape"] and self.is_spent(shortcut, node):
+                inputs, chain = [*inputs, shortcut], [node, node.next]
+        if relu := followed_by(_Relu):
+            chain.append(chain[-1].next)
+        self.put(chain[-1], FusedConv(conv, relu), *inputs)
+        for fused in reversed(chain[:-1]):
+            self.module.graph.erase_node(fused)
+
+    def is_spent(self, source: fx.Node, conv: fx.Node) -> bool:
+        """Whether `source` shares its memory with nothing, and only the sum after `conv` has still to read it."""
+        readers = source.users.keys() - {conv.next}
+        return isinstance(self.layer(source), (*_CONVS, _Relu, _Add)) and all(
+            reader < conv and reader.args == (source,) and isinstance(self.layer(reader), _CONVS) for reader in readers
+        )

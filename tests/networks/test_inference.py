@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from certgap.errors import InputError
-from certgap.networks import Network, fast_layers, lenet
+from certgap.networks import Network, fast_layers, lenet, winograd
+from certgap.networks.fast_layers import channels_last
 from certgap.networks.inference import frozen_copy, profile, speed_up, true_float32
 from tests.oracles import linear
 
@@ -53,20 +54,54 @@ def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, 
     logits = [forward(images) for forward in (fast.forward, network)]
     gradients = [torch.autograd.grad(values[:, 1].sum(), images)[0] for values in logits]
     assert (logits[0] - logits[1]).abs().max() < 2e-5 * logits[1].abs().max()
+    with torch.no_grad():  # which takes the fused kernels
+        assert (fast.forward(images.detach()) - logits[1]).abs().max() < 2e-5 * logits[1].abs().max()
     assert (gradients[0] - gradients[1]).norm() < 1e-2 * gradients[1].norm()
 
 
 @pytest.mark.parametrize("size", [(12, 12), (7, 19)])
 @pytest.mark.parametrize(("kernel", "padding"), [(3, 0), (3, 1), (5, 0), (5, 2)])
-@pytest.mark.parametrize(("stand_in", "channels"), [(fast_layers.TiledConv, 3), (fast_layers.ThinConv, 1)])
+@pytest.mark.parametrize(
+    ("stand_in", "channels"), [(winograd.TiledConv, 3), (winograd.SmallMapConv, 3), (fast_layers.ThinConv, 1)]
+)
 def test_stand_ins_equal_the_convolution(stand_in, channels, kernel, padding, size):
     conv, images = nn.Conv2d(channels, 4, kernel, padding=padding), torch.randn(2, channels, *size, requires_grad=True)
-    ours, theirs = stand_in(conv)(images), conv(images)
+    ours, theirs = stand_in(conv, *size * (stand_in is winograd.SmallMapConv))(images), conv(images)
     weights, inputs = torch.randn_like(theirs), (images, *conv.parameters())
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
     torch.testing.assert_close(
         *(torch.autograd.grad(out, inputs, weights) for out in (ours, theirs)), rtol=0, atol=5e-4
     )
+
+
+class Residual(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.a, self.b, self.c, self.wiring = *(nn.Conv2d(2, 2, 3, padding=1) for _ in range(3)), wiring
+
+    def forward(self, x):
+        return self.wiring(self, x, self.a(x)).flatten(1)
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda n, x, y: (n.c(n.b(y)) + y).relu(),
+        lambda n, x, y: n.b(y) + x,
+        lambda n, x, y: n.b(y) + y,
+        lambda n, x, y: (n.b(x) + y) * y,
+        lambda n, x, y: (n.b(x) + y) * n.c(y),
+        lambda n, x, y: y.flatten(1) * (n.b(x) + y).flatten(1),
+        lambda n, x, y: n.b(x) + y.mean((2, 3), keepdim=True),
+    ],
+)
+@torch.no_grad()
+def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
+    network, images = Residual(wiring), channels_last(torch.randn(4, 2, 6, 6))
+    fast, before = speed_up(frozen_copy(network), images), images.clone()
+    assert fast.method == "matmuls"
+    torch.testing.assert_close(fast.forward(images), network(before))
+    assert torch.equal(images, before)
 
 
 def test_the_training_rewrite_trains_the_original_weights():

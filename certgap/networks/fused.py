@@ -1,0 +1,32 @@
+"""A frozen convolution, a residual sum and a ReLU as one oneDNN call, with the weights laid out for it once.
+
+These are the operators that `torch.compile` would choose, without the wait for the compiler.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from certgap.networks.hardware import has_bf16
+
+
+class FusedConv(nn.Module):
+    """`conv(x) + shortcut`, then a ReLU if `relu` is set. The result may overwrite the shortcut."""
+
+    def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
+        super().__init__()
+        self.conv, self.relu = conv, relu
+        self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        self._packed: dict[torch.dtype, Tensor] = {}
+
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        if torch.is_grad_enabled() or not (x.dtype == torch.float32 or has_bf16(x.device)):
+            result = self.conv(x) if shortcut is None else self.conv(x).add_(shortcut)
+            return result.relu_() if self.relu else result
+        ops, after = torch.ops.mkldnn, "relu" if self.relu else "none"
+        if x.dtype not in self._packed:
+            self._packed[x.dtype] = ops._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)
+        arguments = (x, self._packed[x.dtype], self.conv.bias, *self.geometry)
+        if shortcut is None:
+            return ops._convolution_pointwise(*arguments, after, [], "")
+        shortcut = shortcut.contiguous(memory_format=torch.channels_last)
+        return ops._convolution_pointwise_.binary(shortcut, *arguments, "add", None, after, [], "")
