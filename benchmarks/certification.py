@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from certgap.certification import Smoothing
 from certgap.evaluation.selection import Selection
 from certgap.lightning_modules import GaussianNoiseModule
-from certgap.networks.inference import frozen_copy, profile
+from certgap.networks.modes import frozen_copy
+from certgap.networks.profiling import profile
 
 SELECTION = 100
 #: Certifies one image with so many draws, at a batch size.

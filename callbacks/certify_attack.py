@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from certgap.evaluation.run_folder import REPORT
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.signals import TERMINATED
 from certgap.lightning_modules import CertifiedModule
-from certgap.networks.inference import eval_mode
+from certgap.networks.modes import eval_mode
 from certgap.reporting import console_summary, load_run, write_report
 
 #: The metrics that `Trainer.test` returns and prints. Loggers get all of them.
@@ -108,6 +109,7 @@ class CertifyAttackCallback(Callback):
         loader = _test_loader(trainer, pl_module)
         if bar := getattr(trainer.progress_bar_callback, "progress", None):
             bar.stop()  # Rich's live display would fight with our bar for the terminal
+        finished = cache(load_run)
         self.result = result = evaluate(
             pl_module.network if type(pl_module).forward is CertifiedModule.forward else pl_module,  # type: ignore[arg-type]
             loader.dataset,
@@ -117,14 +119,14 @@ class CertifyAttackCallback(Callback):
             collate=loader.collate_fn,
             distributed=trainer.world_size > 1,
             progress_bar=trainer.progress_bar_callback is not None,
-            on_complete=lambda path: write_report([load_run(path)], path / REPORT),
+            on_complete=lambda path: write_report([finished(path)], path / REPORT),
         )
         values = scalars(result.summary["metrics"])
         headlines = {key: values.pop(key) for key in list(values) if key.rpartition("/")[2] in HEADLINES}
         # Every rank has the same values, so the reduction changes nothing.
         pl_module.log_dict(headlines, sync_dist=True, reduce_fx="max")
         if trainer.is_global_zero:
-            run = load_run(result.path)
+            run = finished(result.path)
             for logger in trainer.loggers:
                 logger.log_metrics(values, trainer.global_step)
                 if isinstance(logger, TensorBoardLogger):

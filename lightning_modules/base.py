@@ -15,7 +15,8 @@ from certgap.certification import Certifier, check_images
 from certgap.errors import InputError
 from certgap.lightning_modules import checkpoint as checkpoints
 from certgap.networks import Network
-from certgap.networks.inference import eval_mode, logits_of
+from certgap.networks.modes import eval_mode
+from certgap.networks.profiling import logits_of
 from certgap.networks.weights import check_fits
 
 

@@ -11,7 +11,8 @@ from certgap.certification import Smoothing
 from certgap.certification.statistics import signed_radius
 from certgap.errors import check_positive
 from certgap.lightning_modules.base import CertifiedModule
-from certgap.networks.inference import Forward, eval_mode, speed_up
+from certgap.networks.inference import Forward, speed_up
+from certgap.networks.modes import eval_mode
 
 VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
 

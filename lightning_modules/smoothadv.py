@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.attacks.geometry import project, unit
 from certgap.errors import MAX_STEPS, check_count, check_fraction, check_positive
+from certgap.geometry import project, unit
 from certgap.lightning_modules.base import ramp
 from certgap.lightning_modules.gaussian import GaussianNoiseModule, log_mean_softmax
-from certgap.networks.inference import eval_mode
+from certgap.networks.modes import eval_mode
 
 
 class SmoothAdvModule(GaussianNoiseModule):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.attacks.geometry import at_distance, each, norms, unit
 from certgap.certification.victim import Victim, against_rival, log_odds
 from certgap.errors import check_count, check_positive
+from certgap.geometry import at_distance, each, norms, unit
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.attacks.geometry import each, norms, unit
 from certgap.certification.victim import Estimator, Observation, Victim, best_other, pick
 from certgap.errors import check_positive
+from certgap.geometry import each, norms, unit
 
 #: The walk back ends below this radius, or after this many of its steps without a closer point.
 LEAST_RADIUS, PATIENCE = 0.01, 10

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from certgap.attacks.base import Attack, Proposals, check_noise
 from certgap.attacks.closest import search_ray
-from certgap.attacks.geometry import at_distance, dots, norms, unit
 from certgap.certification.victim import Victim
 from certgap.errors import InputError
+from certgap.geometry import at_distance, dots, norms, unit
 
 
 @dataclass(frozen=True)

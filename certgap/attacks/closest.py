@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from certgap.attacks.base import Proposals
-from certgap.attacks.geometry import at_distance, norms, unit
 from certgap.certification.victim import NOTHING, Observation, Victim
+from certgap.geometry import at_distance, norms, unit
 
 #: Standard errors to spare. The closest of many noisy looks tends to be a lucky one, which the judge would reject.
 SAFETY = 2.8

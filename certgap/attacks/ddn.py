@@ -8,9 +8,9 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.attacks.geometry import at_distance, unit
 from certgap.certification.victim import Victim, log_odds
 from certgap.errors import InputError, check_positive
+from certgap.geometry import at_distance, unit
 
 
 @dataclass(kw_only=True)

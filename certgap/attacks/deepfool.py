@@ -7,9 +7,9 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.attacks.geometry import each, inside_box, norms, unit
 from certgap.certification.victim import Victim, pick
 from certgap.errors import check_count, check_positive
+from certgap.geometry import each, inside_box, norms, unit
 
 
 @dataclass(kw_only=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.attacks.geometry import inside_box, project, unit
 from certgap.certification.victim import Victim, log_odds
 from certgap.errors import check_positive
+from certgap.geometry import inside_box, project, unit
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from certgap.certification.intervals import input_box, interval_margins
 from certgap.certification.layer_rules import Affine, Layer, MaxPool, Relu, Weighted, transpose
+from certgap.geometry import dots, norms
 
 #: The values in the coefficients of one backward pass, which keeps them near the cache.
 PASS_VALUES = 1 << 19
@@ -90,7 +91,7 @@ class _Relaxation:
             # A positive coefficient takes the line below, and a negative one the line above.
             below, slope, intercept = (line[owners] for line in self.lines[position])
             positive, negative = rows.clamp_min(0), rows.clamp_max(0)
-            constant += _dots(negative, intercept)
+            constant += dots(negative, intercept)
             if isinstance(layer, Relu):
                 rows = (positive * below).addcmul_(negative, slope)
             else:
@@ -98,18 +99,14 @@ class _Relaxation:
                 rows = spread.scatter_add_(2, below.flatten(2), positive.addcmul_(negative, slope).flatten(2))
                 rows = rows.view(-1, *shape)
         if self.norm == math.inf:
-            return constant + _dots(rows, self.box[0][owners]) - _dots(rows.abs(), self.box[1][owners])
-        return constant + _dots(rows, self.images[owners]) - self.radii[owners] * rows.flatten(1).norm(dim=1)
-
-
-def _dots(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).flatten(1).sum(1)
+            return constant + dots(rows, self.box[0][owners]) - dots(rows.abs(), self.box[1][owners])
+        return constant + dots(rows, self.images[owners]) - self.radii[owners] * norms(rows)
 
 
 def _relu_lines(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The slope of the line below, and the slope and intercept of the chord above."""
     low, high = lower.clamp_max(0), upper.clamp_min(0)
-    slope = high / (high - low).clamp_min(1e-300)
+    slope = high / (high - low).clamp_min(torch.finfo(low.dtype).tiny)
     return (high > -low).to(lower.dtype), slope, -low * slope
 
 
@@ -131,5 +128,5 @@ def _pool_lines(pool: nn.MaxPool2d, lower: Tensor, upper: Tensor) -> tuple[Tenso
     for colour in range(period[0] * period[1]):
         masked = F.max_pool2d(upper.masked_fill((colours == colour).view(height, width), -math.inf), *geometry)
         others = torch.where(colours[leader] == colour, torch.maximum(masked, low), others)
-    slope = (high - others).clamp_min(0) / (high - low).clamp_min(1e-300)
+    slope = (high - others).clamp_min(0) / (high - low).clamp_min(torch.finfo(low.dtype).tiny)
     return leader, slope, others - slope * low

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.certification.layer_rules import Affine, Elementwise, Layer, Weighted
+from certgap.geometry import each
 
 #: Given the number of layers passed and the bounds there, returns bounds that are no looser.
 Tighten = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -15,7 +16,7 @@ Tighten = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def input_box(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
     """Centre and half-width of the L∞ balls, clipped to [0, 1]."""
-    radii = radii.view(-1, *[1] * (images.ndim - 1))
+    radii = each(radii, images)
     lower, upper = (images - radii).clamp_min(0), (images + radii).clamp_max(1)
     return (lower + upper) / 2, (upper - lower) / 2
 
@@ -40,7 +41,7 @@ def interval_margins(
             return (weight @ centre[..., None])[..., 0] + bias - radii[:, None] * reach
         if start < len(body) and isinstance(first := body[start], Weighted):
             start, centre, scale = start + 1, first.apply(centre), _row_norms(first, scale, copies)
-        width = radii.view(-1, *[1] * (centre.ndim - 1)) * scale.abs()
+        width = each(radii, centre) * scale.abs()
 
     for position in range(start, len(body)):
         layer = body[position]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from certgap.certification.sampling import Sampler
-from certgap.networks.inference import check_finite
+from certgap.geometry import each
+from certgap.networks.profiling import check_finite
 
 #: Backward skips the draws that together carry this share of a point's gradient weight.
 NEGLIGIBLE = 0.002
@@ -87,7 +88,7 @@ class NoisyLogits(torch.autograd.Function):
         total = torch.zeros_like(points)
         for owners, gradients in sampler.map(work, len(numbers), _even_pieces(len(numbers), sampler.chunk)):
             total.index_add_(0, owners, gradients)
-        return total * scale.view(-1, *[1] * (total.ndim - 1)), None, None, None, None
+        return total * each(scale, total), None, None, None, None
 
 
 def _even_pieces(total: int, chunk: int) -> int:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from certgap.certification.sampling import Sampler
 from certgap.certification.victim import against_rival
-from certgap.networks.inference import Forward, frozen_copy, speed_up
+from certgap.networks.inference import Forward, speed_up
+from certgap.networks.modes import frozen_copy
 
 #: The share of clear draws that are run in float32 all the same.
 AUDIT = 0.01

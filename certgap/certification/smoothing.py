@@ -16,7 +16,9 @@ from certgap.certification.smoothed_victim import SmoothedVictim
 from certgap.certification.victim import Victim
 from certgap.errors import MAX_DRAWS, InputError, check_choice, check_count, check_positive
 from certgap.networks.hardware import has_bf16
-from certgap.networks.inference import frozen_copy, profile, speed_up, true_float32
+from certgap.networks.inference import speed_up
+from certgap.networks.modes import frozen_copy, true_float32
+from certgap.networks.profiling import profile
 
 Precision = Literal["auto", "float32", "screened", "bf16"]
 #: The multiply-adds of certifying one group on a CPU: a few seconds, which is what a killed run loses.

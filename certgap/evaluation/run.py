@@ -75,15 +75,14 @@ def evaluate(
         torch.enable_grad(),
         borrowed_generators(device, int(settings.seed)),
     ):
-        runs: list[_Run] = []
 
-        def set_up() -> dict[str, Any]:
+        def set_up() -> _Run:
             selection = Selection.of(dataset, settings.images, settings.indices, collate)
-            runs.append(_Run(network, selection, certifier, settings, device))
-            return runs[0].manifest["settings"]
+            return _Run(network, selection, certifier, settings, device)
 
         try:
-            described = team.together(set_up)
+            run = team.together(set_up)
+            described = team.gather(run.manifest["settings"])
         except (KeyboardInterrupt, SystemExit):
             print("Stopped before any work; run the same command again to resume.", file=sys.stderr)
             raise
@@ -92,8 +91,8 @@ def evaluate(
         default = Path(root) / manifests.folder_name(described[0])
         folder = RunFolder(Path(settings.output_dir or default).expanduser())
         with team.occupying(folder):
-            runs[0].work(folder, team, progress_bar)
-            summary = team.by_leader(lambda: runs[0].finish(folder, on_complete))
+            run.work(folder, team, progress_bar)
+            summary = team.by_leader(lambda: run.finish(folder, on_complete))
         return Result(folder.path, summary, list(folder.read_records().values()))
 
 

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 from torch import distributed
@@ -34,24 +34,27 @@ class Team:
         self._session = Path()
         self._failure: str | None = None
 
-    def together(self, step: Callable[[], T]) -> list[T]:
-        """Run a short step on every rank, and return all results. If it fails on one rank, it fails on all."""
-        if self.size == 1:
-            return [step()]
-        outcomes: list[Any] = [None] * self.size
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def together(self, step: Callable[[], T]) -> T:
+        """Run a short step on every rank. If it fails on one, it fails on all."""
         try:
             result = step()
         except Exception as error:
-            distributed.all_gather_object(outcomes, (None, self._message(error)))
+            self.gather(self._message(error))
             raise
-        distributed.all_gather_object(outcomes, (result, None))
-        if failure := next((message for _, message in outcomes if message), None):
+        if failure := next(filter(None, self.gather("")), None):
             raise InputError(failure)
-        return [result for result, _ in outcomes]
+        return result
 
     def by_leader(self, step: Callable[[], T]) -> T:
         """Run a short step on rank 0, and return its result on every rank."""
-        return self.together(lambda: step() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        return self.gather(self.together(lambda: step() if self.rank == 0 else None))[0]  # type: ignore[return-value]
 
     @contextmanager
     def occupying(self, folder: RunFolder) -> Iterator[None]:

@@ -8,8 +8,8 @@ from torch import nn
 
 from certgap.attacks import CAA, DDN, PGD, AutoAttack, CAAPlus, CarliniWagner, DeepFool
 from certgap.attacks.caa import ball_exit
-from certgap.attacks.geometry import at_distance, norms, unit
 from certgap.certification import Crown, IntervalBounds, Smoothing
+from certgap.geometry import at_distance, norms, unit
 from tests.oracles import at_distances, attack_records, linear, within_alpha
 
 ATTACKS = [CAAPlus, CAA, DDN, PGD, CarliniWagner, DeepFool, AutoAttack]

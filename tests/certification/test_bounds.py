@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from certgap.attacks.geometry import project, unit
 from certgap.certification import Crown, IntervalBounds
 from certgap.certification.crown import crown_margins
 from certgap.certification.intervals import interval_margins
 from certgap.certification.layer_rules import layers_of
 from certgap.errors import InputError
+from certgap.geometry import project, unit
 from certgap.networks import Normalize, cifar_resnet
 from tests.oracles import at_distances, linear
 

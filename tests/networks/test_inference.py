@@ -8,7 +8,9 @@ from torch.nn import functional as F
 from certgap.errors import InputError
 from certgap.networks import Network, fast_layers, lenet, winograd
 from certgap.networks.fast_layers import channels_last
-from certgap.networks.inference import frozen_copy, profile, speed_up, true_float32
+from certgap.networks.inference import speed_up
+from certgap.networks.modes import frozen_copy, true_float32
+from certgap.networks.profiling import profile
 from tests.oracles import linear
 
 

@@ -1,0 +1,91 @@
+"""Checking that a network is a deterministic classifier, and measuring what it costs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from certgap.errors import InputError, one_line
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What one image costs a network, and what comes out."""
+
+    classes: int
+    multiply_adds: int
+    activation_bytes: int
+    weight_bytes: int
+    #: The output looks like a softmax's. Votes do not care; gradients need its logarithm.
+    probabilities: bool
+
+    def chunk(self, device: torch.device) -> int:
+        """Images a pass: few enough that activations stay in the cache, and enough to pay for reading the weights."""
+        if device.type == "cpu":
+            wanted, most = max(3 << 20, self.weight_bytes // 3) // self.activation_bytes, 256
+        else:
+            wanted, most = (512 << 20) // self.activation_bytes, 8192
+        chunk = min(1 << max(wanted.bit_length() - 1, 0), most)
+        # In a batch-last layout, a large power of two would map every row to the same cache sets.
+        return chunk + 8 if device.type == "cpu" and chunk >= 64 else chunk
+
+
+def check_finite(all_finite: Tensor) -> None:
+    """Stop on non-finite logits: their argmax looks like a class, and would be certified."""
+    if not all_finite:
+        raise InputError("the network returned non-finite logits (NaN or infinity), which cannot be certified")
+
+
+def logits_of(network: nn.Module, images: Tensor) -> Tensor:
+    """Run a network, and refuse it unless it reads these images and returns logits."""
+    try:
+        logits = network(images.clone())
+    except (RuntimeError, AssertionError) as error:
+        shape = list(images.shape[1:])
+        raise InputError(f"the network cannot read images of shape {shape}: {one_line(error)}") from error
+    if not isinstance(logits, Tensor):
+        raise InputError(f"the network returns a {type(logits).__name__}; wrap it so that it returns the logits alone")
+    if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+        raise InputError(f"the network must return logits of 2 or more classes an image, not {list(logits.shape)}")
+    return logits
+
+
+@torch.no_grad()
+def profile(network: nn.Module, example: Tensor) -> Profile:
+    """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
+    sizes, multiply_adds = [example.numel()], [0]
+
+    def measure(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            sizes.append(output.numel())
+            if isinstance(module, nn.Conv2d | nn.Linear):
+                multiply_adds.append(output.numel() * module.weight[0].numel())
+
+    watched = [m for m in network.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    hooks = [module.register_forward_hook(measure) for module in watched]
+    try:
+        logits = logits_of(network, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    check_finite(logits.isfinite().all())
+    if not agree(network(example.clone()), logits):
+        raise InputError("the network is random in eval mode: it gave different logits for the same images")
+    if not agree(network(example[:2].clone()), logits[:2]):
+        raise InputError("the network's logits for an image depend on the rest of its batch, even in eval mode")
+    weights = sum(parameter.numel() for parameter in network.parameters())
+    return Profile(
+        classes=logits.shape[1],
+        multiply_adds=max(sum(multiply_adds) // len(example), weights, example[0].numel()),
+        activation_bytes=4 * max(sizes) // len(example),
+        weight_bytes=4 * weights,
+        probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()),
+    )
+
+
+def agree(logits: Tensor, reference: Tensor) -> bool:
+    """Equal up to the rounding that another order of float32 sums brings."""
+    spread = (reference.amax(1) - reference.amin(1)).max()
+    return logits.shape == reference.shape and bool(
+        (logits - reference).abs().max() <= 1e-4 * spread + 1e-5 * reference.abs().max()
+    )
