@@ -16,11 +16,14 @@ SAFETY = 2.8
 class Closest:
     """The closest adversarial point so far, for each image.
 
-    With `refine`, a point need only seem adversarial, and a search along its ray then makes it so.
+    With `refine`, a point need only seem adversarial, and a search along its ray, with that `effort`, makes it so.
     """
 
-    def __init__(self, victim: Victim, images: Tensor, labels: Tensor, refine: bool = False) -> None:
+    def __init__(
+        self, victim: Victim, images: Tensor, labels: Tensor, refine: bool = False, effort: float = 1.0
+    ) -> None:
         self.victim, self.images, self.labels, self.refine = victim, images, labels, refine
+        self.effort = effort
         self.points, self.classes = images.clone(), torch.full_like(labels, NOTHING)
         self.distances = images.new_full((len(images),), math.inf)
 
@@ -49,7 +52,8 @@ class Closest:
         if not self.refine:
             return Proposals(self.points, self.classes)
         rows = (self.classes != NOTHING).nonzero()[:, 0]
-        return search_ray(self.victim, self.images, self.labels, unit(self.points - self.images), self.distances, rows)
+        directions = unit(self.points - self.images)
+        return search_ray(self.victim, self.images, self.labels, directions, self.distances, rows, self.effort)
 
 
 def search_ray(

@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 GUMBEL_SCALE = 100.0
 #: Standard errors to spare at the end of a search, so that the judge confirms nearly every example.
 SAFETY = 2.8
-#: A step outward, over the one that the surplus would need at its steepest.
-OUTWARD = 1.4
+#: A step inward and one outward, over the one that the surplus would need at its steepest.
+INWARD, OUTWARD = 0.8, 1.4
 #: The softmax temperature at the boundary, over the spread of the margin.
-TEMPERATURE = 0.3
+TEMPERATURE = 0.6
 
 
 class SmoothedVictim(Victim):
@@ -59,7 +59,7 @@ class SmoothedVictim(Victim):
         """Newton steps on the surplus, from cheap looks while it is large and from one careful look at the end."""
         distances, classes = start.clone(), labels.clone()
         live = torch.arange(len(rows), device=rows.device)
-        fine = max(round(2400 * effort), 200)
+        fine = max(round(2700 * effort), 200)
         # (draws, safety, the surplus in units of σ that is close enough, the most looks)
         for draws, safety, close, looks in (
             (fine // 12, 0.7, 0.2, 10),
@@ -73,8 +73,8 @@ class SmoothedVictim(Victim):
                 look = self.observe(ray(rows[live], distances[live]), rows[live], draws)
                 classes[live] = best_other(look.counts.float(), labels[live]).indices
                 surplus = look.surplus(classes[live], safety)
-                # A certificate bounds the slope by 1, so a step inward is safe. Outward, assume a lower one.
-                stride = torch.where(surplus > 0, 1.0, OUTWARD * 1.4**attempt)
+                # A certificate bounds the slope by 1. Both strides err toward the side that the judge confirms.
+                stride = torch.where(surplus > 0, INWARD, OUTWARD * 1.4**attempt)
                 distances[live] = (distances[live] - self.sigma * stride * surplus).clamp_min(0)
                 done = (surplus.abs() < close) | ((surplus > 0) & (attempt == looks - 1))
                 settled.append(live[done])
