@@ -42,17 +42,21 @@ def parser(about: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def read_network(path: Path) -> Network:
+    """The network of a checkpoint from `certgap fit`, in eval mode."""
+    checkpoint = read_file(path)
+    network = Network(**description(checkpoint)["network"])
+    network.load_state_dict({key.removeprefix("network."): value for key, value in checkpoint["state_dict"].items()})
+    return network.eval()
+
+
 def load(options: argparse.Namespace) -> tuple[Network, datamodules.base.ImageDataModule]:
     """The network in eval mode, and the data."""
     if options.ckpt_path:
-        checkpoint = read_file(options.ckpt_path)
-        network = Network(**description(checkpoint)["network"])
-        network.load_state_dict(
-            {key.removeprefix("network."): value for key, value in checkpoint["state_dict"].items()}
-        )
+        network = read_network(options.ckpt_path)
     else:
-        network = Network(options.network, weights=options.weights, pretrained=not options.weights)
-    return network.eval(), DATA[options.data](options.root)
+        network = Network(options.network, weights=options.weights, pretrained=not options.weights).eval()
+    return network, DATA[options.data](options.root)
 
 
 def through_callback(module: LightningModule, data: LightningDataModule, **settings: Any) -> Result:

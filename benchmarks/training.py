@@ -58,9 +58,7 @@ def ours(method: str, options: argparse.Namespace) -> nn.Module:
                 f"--trainer.default_root_dir={root}",
             ]
         )
-        state = torch.load(next(Path(root).rglob("last.ckpt")), map_location="cpu")["state_dict"]
-    (network := Network("lenet")).load_state_dict({key.removeprefix("network."): value for key, value in state.items()})
-    return network
+        return common.read_network(next(Path(root).rglob("last.ckpt")))
 
 
 def theirs(method: str, options: argparse.Namespace) -> nn.Module:

@@ -14,15 +14,21 @@ class Profile:
 
     classes: int
     multiply_adds: int
+    #: The convolutions and linear layers that share those.
+    layers: int
     activation_bytes: int
     weight_bytes: int
     #: The output looks like a softmax's. Votes do not care; gradients need its logarithm.
     probabilities: bool
 
     def chunk(self, device: torch.device) -> int:
-        """Images a pass: few enough that activations stay in the cache, and enough to pay for reading the weights."""
+        """Images a pass: few enough that activations stay in the cache, and enough to pay for the fixed costs."""
         if device.type == "cpu":
             wanted, most = max(3 << 20, self.weight_bytes // 3) // self.activation_bytes, 256
+            # On large images, a network of many cheap layers would spend its time in calling them.
+            wanted = max(
+                wanted, min((32 << 20) * self.layers // self.multiply_adds, (24 << 20) // self.activation_bytes, 8)
+            )
         else:
             wanted, most = (512 << 20) // self.activation_bytes, 8192
         chunk = min(1 << max(wanted.bit_length() - 1, 0), most)
@@ -53,7 +59,7 @@ def logits_of(network: nn.Module, images: Tensor) -> Tensor:
 @torch.no_grad()
 def profile(network: nn.Module, example: Tensor) -> Profile:
     """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
-    sizes, multiply_adds = [example.numel()], [0]
+    sizes, multiply_adds = [example.numel()], []
 
     def measure(module: nn.Module, _: object, output: object) -> None:
         if isinstance(output, Tensor):
@@ -77,6 +83,7 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
     return Profile(
         classes=logits.shape[1],
         multiply_adds=max(sum(multiply_adds) // len(example), weights, example[0].numel()),
+        layers=len(multiply_adds),
         activation_bytes=4 * max(sizes) // len(example),
         weight_bytes=4 * weights,
         probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()),
