@@ -1,37 +1,64 @@
 """Count the votes that screening, the float32 rewrites and plain bf16 change, against the user's own network."""
 
+from collections.abc import Callable
+
 import common
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from certgap.certification import Job, Smoothing
 from certgap.certification.victim import against_rival
 from certgap.evaluation.selection import Selection
+from certgap.networks.hardware import has_bf16
+
+PRECISIONS = ["float32", "screened", "bf16"]
+
+
+def summed_in_float32(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """bf16 as hardware does it: rounded operands, a float32 sum, a rounded result. PyTorch's own stand-in is slow."""
+
+    def emulated(x: Tensor, weight: Tensor, bias: Tensor | None = None, *geometry: object) -> Tensor:
+        return product(x.float(), weight.float(), None if bias is None else bias.float(), *geometry).to(x.dtype)
+
+    return emulated
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--samples", type=int, default=100_000)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     options = parser.parse_args()
+    if not has_bf16(common.device()):
+        F.conv2d, F.linear = summed_in_float32(F.conv2d), summed_in_float32(F.linear)
     network, data = common.load(options)
     selection, network = Selection.of(data.split("test"), options.images, None), network.to(common.device())
     images = selection.read(selection.indices)[0].to(common.device())
-    job, precisions = Job(selection.sample().to(images), len(images)), ("float32", "screened", "bf16")
+    job, precisions = Job(selection.sample().to(images), len(images)), options.precisions
     models = {p: Smoothing(options.samples, sigma=options.sigma, precision=p).bind(network, job) for p in precisions}
     margins: dict[str, list[float]] = {precision: [] for precision in precisions}
 
-    def compare(noisy: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    def compare(noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         logits = network(noisy)
         truth = logits.argmax(1)
         for precision, model in models.items():
             margins[precision] += against_rival(logits, truth)[model.voter(noisy, generator)[0] != truth].tolist()
         return truth, logits.isfinite().all()
 
-    with (first := models["float32"]).running():
+    with (first := models[precisions[0]]).running():
         first.sampler.count_votes(images, options.sigma, options.samples, 0, compare, first.block)
     common.show(
-        ["precision", f"changed votes of {len(images) * options.samples:,}", "largest float32 margin among them"],
-        [[precision, len(found), max(found, default=None)] for precision, found in margins.items()],
+        [
+            "precision",
+            f"changed votes of {len(images) * options.samples:,}",
+            "largest float32 margin among them",
+            "close calls",
+        ],
+        [
+            [precision, len(found), max(found, default=None), getattr(models[precision].voter, "close_share", None)]
+            for precision, found in margins.items()
+        ],
     )
 
 
