@@ -26,6 +26,8 @@ class FileImages(Images):
     for_testing: Transform
     for_training: Transform
     augment: bool = False
+    #: Labels are only ranks among the folders at hand, so a missing folder would shift them. The evaluation checks.
+    labels_by_rank: bool = False
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -11,7 +11,8 @@ from certgap.errors import InputError, check_choice, check_count
 class ImageFolderDataModule(ImageDataModule):
     """`root/train/CLASS/IMAGE` beside `root/test` or `root/val`, or `root/CLASS/IMAGE` for testing alone.
 
-    A label is the rank of its folder's name among the training folders, or among the test folders without them.
+    A label is the position of its folder's name in `classes`: by default the training folders in alphabetical order,
+    or without those the test folders, which must then be as many as the network's classes.
 
     Args:
         root: The folder.
@@ -19,6 +20,7 @@ class ImageFolderDataModule(ImageDataModule):
         resize: The shorter side before that crop; by default `size`.
         channels: 3 for colour, 1 for grey.
         augmentation: For training: `shift` as on CIFAR, `crop` as on ImageNet (both also mirror), or `none`.
+        classes: All folder names in the order of the network's logits.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class ImageFolderDataModule(ImageDataModule):
         resize: int | None = None,
         channels: int = 3,
         augmentation: Literal["shift", "crop", "none"] = "shift",
+        classes: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -38,6 +41,9 @@ class ImageFolderDataModule(ImageDataModule):
             check_count("resize", resize or size, 8192, least=size)
         elif resize is not None:
             raise InputError("`resize` comes before a crop: give `size` as well")
+        if classes and len(set(classes)) < len(classes):
+            raise InputError("`classes` lists a name twice")
+        self.classes = classes
         self.root = existing_folder(root)
         self.size, self.resize, self.augmentation = size, resize, augmentation
         self.mode = "RGB" if channels == 3 else "L"
@@ -50,11 +56,11 @@ class ImageFolderDataModule(ImageDataModule):
         if not train and testing is None and training.is_dir():
             raise InputError(f"{self.root} has a `train` folder, but no `test` or `val` folder")
         folders = class_folders(training if train else testing or self.root)
-        classes = list(folders if train or not training.is_dir() else class_folders(training))
+        classes = self.classes or list(folders if train or not training.is_dir() else class_folders(training))
         if unknown := folders.keys() - classes:
-            raise InputError(f"test class {min(unknown)!r} has no folder in {training}")
+            cause = "is not in `classes`" if self.classes else f"has no folder in {training}"
+            raise InputError(f"class {min(unknown)!r} {cause}")
         samples = [(path, label) for label, name in enumerate(classes) for path in folders.get(name, ())]
         width, height = read_image(samples[0][0], self.mode).size
-        return FileImages(
-            samples, classes, self.mode, *transforms(self.size, self.resize, self.augmentation, (height, width))
-        )
+        both = transforms(self.size, self.resize, self.augmentation, (height, width))
+        return FileImages(samples, classes, self.mode, *both, labels_by_rank=not (self.classes or training.is_dir()))

@@ -18,7 +18,7 @@ def description(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     """The entry of a checkpoint that this version can read."""
     if KEY not in checkpoint or "state_dict" not in checkpoint:
         raise InputError(
-            "the checkpoint was not written by certgap; load other weights with the network's `weights` and `preset`"
+            "the checkpoint was not written by certgap; load others by --weights, or a Network's `weights` and `preset`"
         )
     if (found := checkpoint[KEY]["format"]) > FORMAT:
         raise InputError(

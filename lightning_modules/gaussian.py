@@ -1,7 +1,5 @@
 """Training on noisy images (Cohen et al., 2019), which the other smoothing methods build on."""
 
-import math
-
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
@@ -78,8 +76,3 @@ class GaussianNoiseModule(CertifiedModule):
         radii = signed_radius(votes.numpy(), 0, VALIDATION_DRAWS, VALIDATION_ALPHA, "cohen").clip(min=0)
         acr = torch.tensor(self.sigma * radii.mean(), dtype=torch.float32, device=self.device)
         return {"val/accuracy": votes.float().mean().to(self.device) / VALIDATION_DRAWS, self.monitor: acr}
-
-
-def log_mean_softmax(logits: Tensor) -> Tensor:
-    """The logarithm of the mean softmax over the copies in dimension 0, without underflow."""
-    return logits.log_softmax(-1).logsumexp(0) - math.log(len(logits))

@@ -38,14 +38,6 @@ def check_noise(draws: int, sigma: float | None) -> None:
         check_positive("the attack's sigma", sigma)
 
 
-def boost_for_noise(victim: Victim, radii: Tensor) -> float:
-    """A factor on the draws, from 1 where the median radius is 2.65σ or more to 2.8 where it is half of that.
-
-    Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
-    """
-    return min(max(2.65 * victim.sigma / max(float(radii.median()), 1e-6), 1), 2) ** 1.5
-
-
 @dataclass(kw_only=True)
 class IterativeAttack(Attack):
     """Settings that the paper's attack and the baselines share.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from certgap.attacks.base import Attack, Proposals, boost_for_noise, check_noise
+from certgap.attacks.base import Attack, Proposals, check_noise
 from certgap.attacks.closest import search_ray
 from certgap.certification.victim import Victim
 from certgap.errors import InputError
@@ -40,7 +40,7 @@ class CAAPlus(Attack):
 
     Args:
         effort: Scales the steps and the final search. More finds slightly closer examples, in more time.
-        draws: Noisy copies of a point at each step, before `boost_for_noise`. A deterministic model ignores it.
+        draws: Noisy copies of a point at each step. A deterministic model ignores it.
         sigma: The attack's own estimate of σ. The judge keeps the true one.
     """
 
@@ -55,9 +55,7 @@ class CAAPlus(Attack):
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
         schedule, rows = _NOISY if victim.sigma else _EXACT, torch.arange(len(images), device=images.device)
-        boost = boost_for_noise(victim, radii)
-        draws = 2 * round(boost * self.draws / 2)
-        targets = victim.observe(images, rows, 2 * draws).nearest_classes(labels)[:, : schedule.heats[0][0]]
+        targets = victim.observe(images, rows, 2 * self.draws).nearest_classes(labels)[:, : schedule.heats[0][0]]
         owners = rows.repeat_interleave(targets.shape[1])
         race = _Candidates(
             owners, targets.flatten(), torch.zeros_like(images[owners]), radii[owners], 0 * radii[owners]
@@ -67,17 +65,17 @@ class CAAPlus(Attack):
         for width, steps, share in schedule.heats:
             race = race.nearest(len(images), width)
             for _ in range(math.ceil(steps * self.effort)):
-                _advance(victim, race, images, labels, radii, next(rates), 2 * round(share * draws / 2))
+                _advance(victim, race, images, labels, radii, next(rates), round(share * self.draws))
 
         race = race.nearest(len(images), 1)
         winners, (least, most) = race.select(rows), (math.ceil(n * self.effort) for n in schedule.final_steps)
         for step in range(1, most + 1):
-            _advance(victim, race, images, labels, radii, next(rates), draws)
+            _advance(victim, race, images, labels, radii, next(rates), self.draws)
             winners.direction[race.owner], winners.distance[race.owner] = race.direction, race.distance
             # Large images and deep networks have noisier gradients, and so go on for longer.
             if step >= least and not len((race := race.select(race.loss_to_noise() > TOLERANCE / self.effort)).owner):
                 break
-        return search_ray(victim, images, labels, unit(winners.direction), winners.distance, rows, boost * self.effort)
+        return search_ray(victim, images, labels, unit(winners.direction), winners.distance, rows, self.effort)
 
 
 def _advance(

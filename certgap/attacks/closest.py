@@ -6,24 +6,18 @@ import torch
 from torch import Tensor
 
 from certgap.attacks.base import Proposals
-from certgap.certification.victim import NOTHING, Observation, Victim
+from certgap.certification.victim import NOTHING, SAFETY, Observation, Victim
 from certgap.geometry import at_distance, norms, unit
-
-#: Standard errors to spare. The closest of many noisy looks tends to be a lucky one, which the judge would reject.
-SAFETY = 2.8
 
 
 class Closest:
     """The closest adversarial point so far, for each image.
 
-    With `refine`, a point need only seem adversarial, and a search along its ray, with that `effort`, makes it so.
+    With `refine`, a point need only seem adversarial, and a search along its ray then makes it so.
     """
 
-    def __init__(
-        self, victim: Victim, images: Tensor, labels: Tensor, refine: bool = False, effort: float = 1.0
-    ) -> None:
+    def __init__(self, victim: Victim, images: Tensor, labels: Tensor, refine: bool = False) -> None:
         self.victim, self.images, self.labels, self.refine = victim, images, labels, refine
-        self.effort = effort
         self.points, self.classes = images.clone(), torch.full_like(labels, NOTHING)
         self.distances = images.new_full((len(images),), math.inf)
 
@@ -52,8 +46,7 @@ class Closest:
         if not self.refine:
             return Proposals(self.points, self.classes)
         rows = (self.classes != NOTHING).nonzero()[:, 0]
-        directions = unit(self.points - self.images)
-        return search_ray(self.victim, self.images, self.labels, directions, self.distances, rows, self.effort)
+        return search_ray(self.victim, self.images, self.labels, unit(self.points - self.images), self.distances, rows)
 
 
 def search_ray(

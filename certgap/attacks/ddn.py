@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from certgap.attacks.base import IterativeAttack, Proposals, boost_for_noise
+from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim, log_odds
 from certgap.errors import InputError, check_positive
@@ -17,7 +17,7 @@ from certgap.geometry import at_distance, unit
 class DDN(IterativeAttack):
     """Step up the cross-entropy, on a sphere that shrinks while the point is adversarial and grows while it is not.
 
-    No certificate guides it, and it has CAAPlus's draws and final search: the difference shows what that adds.
+    It uses no certificate, and has CAAPlus's draws and final search: the difference shows what the certificate adds.
 
     Args:
         initial_norm: The first radius of the sphere.
@@ -36,12 +36,11 @@ class DDN(IterativeAttack):
             raise InputError(f"gamma must lie strictly between 0 and 1, not {self.gamma}")
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
-        boost = boost_for_noise(victim, radii)
-        closest, draws = Closest(victim, images, labels, self.refine, boost), 2 * round(boost * self.draws / 2)
+        closest = Closest(victim, images, labels, self.refine)
         rows, points = torch.arange(len(images), device=images.device), images
         norm = torch.full_like(radii, self.initial_norm)
         for step in range(self.steps):
-            look = victim.observe(points.detach().requires_grad_(), rows, draws, self.estimator)
+            look = self.look(victim, points, rows)
             adversarial = closest.offer(rows, look)
             ascent = unit(look.gradient(-log_odds(look.scores, labels)))
             size = 0.01 + 0.99 * (1 + math.cos(math.pi * step / self.steps)) / 2

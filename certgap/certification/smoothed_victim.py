@@ -12,12 +12,14 @@ from certgap.certification import statistics
 from certgap.certification.noisy_logits import NoiseTable, NoisyLogits
 from certgap.certification.victim import (
     NOTHING,
+    SAFETY,
     Estimator,
     Observation,
     Ray,
     Victim,
     against_rival,
     best_other,
+    log_mean_softmax,
     log_odds,
 )
 
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
 
 #: The paper's Gumbel softmax works on this multiple of the logits.
 GUMBEL_SCALE = 100.0
-#: Standard errors to spare at the end of a search, so that the judge confirms nearly every example.
-SAFETY = 2.8
+#: In units of σ. Where the median distance is shorter, a search takes up to three times the draws.
+USUAL_DISTANCE = 3.6
 #: A step inward and one outward, over the one that the surplus would need at its steepest.
 INWARD, OUTWARD = 0.8, 1.4
 #: The softmax temperature at the boundary, over the spread of the margin.
@@ -59,7 +61,9 @@ class SmoothedVictim(Victim):
         """Newton steps on the surplus, from cheap looks while it is large and from one careful look at the end."""
         distances, classes = start.clone(), labels.clone()
         live = torch.arange(len(rows), device=rows.device)
-        fine = max(round(2700 * effort), 200)
+        # Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
+        blur = (USUAL_DISTANCE * self.sigma / start.quantile(0.5)).square().clamp(1, 3)
+        fine = max(round(2700 * effort * float(blur)), 200)
         # (draws, safety, the surplus in units of σ that is close enough, the most looks)
         for draws, safety, close, looks in (
             (fine // 12, 0.7, 0.2, 10),
@@ -99,8 +103,8 @@ class _SmoothedObservation(Observation):
 
     @cached_property
     def scores(self) -> Tensor:
-        logits = self.logits.mT.contiguous()
-        soft = _log_mean_softmax(logits)
+        logits = self.logits.mT.contiguous()  # with the draws last, the softmax vectorises over them
+        soft = log_mean_softmax(logits, classes=1, draws=2)
         if self.estimator == "softmax":
             return soft
         uniform = torch.rand(logits.shape, generator=self.generator, device=logits.device).clamp_min(1e-20)
@@ -161,16 +165,11 @@ class _SmoothedObservation(Observation):
         distance = -(margins.mean(1) / spread).clamp(-6, 6)
         # Near the boundary, the draws whose vote is about to change matter most. Far from it, all draws are of use.
         temperature = spread * (TEMPERATURE + distance.abs() / 2)
-        scores = _log_mean_softmax(self.logits.mT / temperature[:, None, None])
+        scores = log_mean_softmax(self.logits.mT.contiguous() / temperature[:, None, None], classes=1, draws=2)
         return self.gradient(self._lead(scores, classes)), self.victim.sigma * distance
 
     def _of(self, classes: Tensor) -> Tensor:
         return self.logits.gather(2, classes.view(-1, 1, 1).expand(-1, self.draws, 1))[..., 0]
-
-
-def _log_mean_softmax(logits: Tensor) -> Tensor:
-    """For logits shaped (points, classes, draws), which lets the softmax vectorise over the draws."""
-    return logits.contiguous().log_softmax(1).logsumexp(2) - math.log(logits.shape[2])
 
 
 def _spread(margins: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ Estimator = Literal["softmax", "gumbel"]
 Ray = Callable[[Tensor, Tensor], Tensor]
 #: The class of an image for which an attack has found nothing.
 NOTHING = -1
+#: Standard errors to spare, so that the judge confirms nearly every example, the luckiest of many looks included.
+SAFETY = 2.8
 
 
 class Observation(ABC):
@@ -108,6 +110,11 @@ def best_other(values: Tensor, classes: Tensor) -> torch.return_types.max:
 def against_rival(values: Tensor, classes: Tensor) -> Tensor:
     """Each class's value less the largest other one."""
     return pick(values, classes) - best_other(values, classes).values
+
+
+def log_mean_softmax(logits: Tensor, classes: int = 2, draws: int = 0) -> Tensor:
+    """The logarithm of the mean softmax, without underflow. The two arguments name dimensions."""
+    return logits.log_softmax(classes).logsumexp(draws) - math.log(logits.shape[draws])
 
 
 def log_odds(scores: Tensor, classes: Tensor) -> Tensor:

@@ -56,15 +56,15 @@ def prepare(arguments: list[str]) -> Arguments:
     content = read_file(path)
     entry, settings = description(content), dict(content.get("hyper_parameters", {}))
     # A checkpoint may name only our own classes: importing any other would run code of its choosing.
-    if entry["module"] in lightning_modules.__all__ and entry["network"]:
-        network = {"class_path": "certgap.networks.Network", "init_args": entry["network"]}
-        model = {"class_path": entry["module"], "init_args": settings | {"network": network}}
-        if command != "fit":
-            line.insert(0, f"--model={yaml.safe_dump(json.loads(json.dumps(model)), default_flow_style=True)}")
-    elif not has_model:
+    ours = entry["module"] in lightning_modules.__all__
+    if not (has_model or (ours and entry["network"])):
         raise InputError(
             f"{path} holds a network or module of your own: also give the --config that it was trained with"
         )
+    if ours and command != "fit":
+        network = {"network": {"class_path": "certgap.networks.Network", "init_args": entry["network"]}}
+        model = {"class_path": entry["module"], "init_args": settings | (network if entry["network"] else {})}
+        line.insert(0, f"--model={yaml.safe_dump(json.loads(json.dumps(model)), default_flow_style=True)}")
     return Arguments([command, *line, f"--ckpt_path={path}"], path, settings | (entry["network"] or {}))
 
 

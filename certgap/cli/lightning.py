@@ -21,6 +21,7 @@ from certgap.evaluation.run import Settings
 from certgap.evaluation.signals import TERMINATED
 from certgap.lightning_modules import CertifiedModule
 from certgap.networks.hardware import has_bf16
+from certgap.networks.weights import Preset, load_weights
 
 
 def run(arguments: list[str]) -> None:
@@ -59,7 +60,9 @@ class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         # For an optional setting, jsonargparse also lists why the value is not None, and repeats the value.
         noise = r"Does not validate against .*|Subtypes: .*|Errors:|- Expected a <class 'NoneType'>|Given value.*"
-        raise InputError(re.sub(noise, "", message).replace('Parser key "config":', "").replace("Parser key", "in"))
+        message = re.sub(noise, "", message).replace('Parser key "config":', "").replace("Parser key", "in")
+        hint = "; `python -m certgap` also looks in the current folder" if "No module named" in message else ""
+        raise InputError(message.rstrip() + hint)
 
 
 class _CLI(LightningCLI):
@@ -84,6 +87,7 @@ class _CLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(CertifyAttackCallback, "evaluation")
+        parser.add_argument("--weights", type=str | None, help="A state dict for a network class of your own.")
 
     def _parse_ckpt_path(self) -> None:
         """LightningCLI would let the checkpoint override the command line. `prepare` has done the opposite."""
@@ -119,13 +123,19 @@ class _CLI(LightningCLI):
         if self.datamodule is None:
             raise InputError("no data: give --data (such as MNISTDataModule) and --data.root, or a --config")
         loaded, spec = getattr(self.model.network, "loaded", False), getattr(self.model.network, "spec", {})
+        if weights := self._get(self.config_init, "weights"):
+            if spec:
+                raise InputError("a Network takes its file as --model.network.weights, not --weights")
+            load_weights(self.model.network, weights, Preset())
+            loaded = True
         if loaded and self.arguments.checkpoint:  # as when the config of a fine-tuning is given again
             rank_zero_only(print)(f"Using the weights of {self.arguments.checkpoint}, in place of the network's own.")
         for name in spec.keys() & self.arguments.trained_with.keys() & {"mean", "std"}:
             if spec[name] != (stored := self.arguments.trained_with[name]):
                 raise InputError(f"the network's {name} is {spec[name]}, but the checkpoint's weights need {stored}")
         if self.subcommand != "fit" and self.arguments.checkpoint is None and not loaded:
-            raise InputError("the network is untrained: give --ckpt_path, or the network's `weights` or `pretrained`")
+            other = "its `weights` or `pretrained`" if spec else "a state dict as --weights"
+            raise InputError(f"the network is untrained: give --ckpt_path, or {other}")
         for name in ("sigma", "epsilon", "norm"):
             trained, now = self.arguments.trained_with.get(name), self.model.hparams.get(name)
             if None not in (trained, now) and trained != now:

@@ -8,6 +8,7 @@ from torch import Tensor
 from certgap.certification import NOTHING, CertifiedModel
 from certgap.certification.base import ABSTAIN
 from certgap.evaluation.records import AttackRecord
+from certgap.geometry import norms
 
 
 def judge(
@@ -24,7 +25,7 @@ def judge(
     if admissible.any():
         certificates = model.verify(points[admissible], classes[admissible], draws, seed)
         radii[admissible.cpu()], predictions[admissible.cpu()] = certificates.radius, certificates.prediction
-    distances = (flat.cpu().double() - images.flatten(1).cpu().double()).norm(dim=1)
+    distances = norms(points.cpu().double() - images.cpu().double())
 
     def verdict(claim: int, distance: float, prediction: int, radius: float) -> AttackRecord:
         if claim == NOTHING:

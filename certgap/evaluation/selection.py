@@ -87,6 +87,11 @@ class Selection:
 
     def fingerprint(self, classes: int, shape: torch.Size) -> str:
         """A hash of the images and labels. Reading them all here finds a bad one before any long work."""
+        if getattr(self._source(), "labels_by_rank", False) and (folders := len(self.class_names() or ())) != classes:
+            raise InputError(
+                f"there are {folders} class folders for a network of {classes} classes, so their labels are unknown: "
+                "give the data module `classes`, the names in the order of the logits"
+            )
         digest, step = hashlib.sha256(), max((1 << 20) // shape.numel(), 1)
         for start in range(0, len(self.indices), step):
             indices = self.indices[start : start + step]
@@ -106,8 +111,11 @@ class Selection:
 
     def class_names(self) -> list[str] | None:
         """The data set's `classes`, if it has them."""
+        names = getattr(self._source(), "classes", None)
+        return [str(name) for name in names] if isinstance(names, list | tuple) else None
+
+    def _source(self) -> Dataset[Any]:
         dataset = self.dataset
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
-        names = getattr(dataset, "classes", None)
-        return [str(name) for name in names] if isinstance(names, list | tuple) else None
+        return dataset

@@ -18,15 +18,21 @@ class FusedConv(nn.Module):
         self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         self._packed: dict[torch.dtype, Tensor] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """Packed weights cannot be copied or pickled."""
+        return super().__getstate__() | {"_packed": {}}
+
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         if torch.is_grad_enabled() or not (x.dtype == torch.float32 or has_bf16(x.device)):
             result = self.conv(x) if shortcut is None else self.conv(x).add_(shortcut)
             return result.relu_() if self.relu else result
-        ops, after = torch.ops.mkldnn, "relu" if self.relu else "none"
+        ops = torch.ops.mkldnn
         if x.dtype not in self._packed:
             self._packed[x.dtype] = ops._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)
         arguments = (x, self._packed[x.dtype], self.conv.bias, *self.geometry)
         if shortcut is None:
-            return ops._convolution_pointwise(*arguments, after, [], "")
+            return ops._convolution_pointwise(*arguments, "relu" if self.relu else "none", [], "")
         shortcut = shortcut.contiguous(memory_format=torch.channels_last)
-        return ops._convolution_pointwise_.binary(shortcut, *arguments, "add", None, after, [], "")
+        return ops._convolution_pointwise_.binary(
+            shortcut, *arguments, "add", None, "relu" if self.relu else None, [], ""
+        )

@@ -149,7 +149,10 @@ class _Graph:
         folded.weight, folded.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
         self.put(source, folded.requires_grad_(False))
         node.replace_all_uses_with(source)
+        inputs = node.all_input_nodes
         self.module.graph.erase_node(node)
+        for unread in (part for part in inputs if not part.users):  # statistics, which would stand in a fusion's way
+            self.module.graph.erase_node(unread)
 
     def work_in_place(self, node: fx.Node) -> None:
         """Overwrite a result that is known to be a fresh tensor and to have no other reader."""

@@ -94,18 +94,18 @@ class SmallMapConv(TiledConv):
     def forward(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape
         (down_in, down_out), (across_in, across_out), points = *self.sides, len(self.inputs)
-        x = _each(across_in, x.permute(2, 3, 0, 1).reshape(height, width, -1))
-        spectrum = _each(down_in, x.view(height, points, -1).transpose(0, 1))
+        x = _times(across_in, x.permute(2, 3, 0, 1).reshape(height, width, -1))
+        spectrum = _times(down_in, x.view(height, points, -1).transpose(0, 1))
         products = torch.bmm(spectrum.view(points**2, -1, channels), self.matrix())
-        x = _each(down_out, products.view(points, len(down_in), -1))
-        x = _each(across_out, x.transpose(0, 1).reshape(len(down_out), len(across_in), -1))
+        x = _times(down_out, products.view(points, len(down_in), -1))
+        x = _times(across_out, x.transpose(0, 1).reshape(len(down_out), len(across_in), -1))
         return self.biased(x.unflatten(2, (batch, -1)).permute(2, 3, 0, 1))
 
 
-def _each(matrix: Tensor, batch: Tensor) -> Tensor:
+def _times(matrix: Tensor, batch: Tensor) -> Tensor:
     return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
 
 
 def _along_both_sides(matrix: Tensor, tiles: Tensor) -> Tensor:
     rows, side = matrix.shape
-    return _each(matrix, (matrix @ tiles.reshape(side, -1)).view(rows, side, -1))
+    return _times(matrix, (matrix @ tiles.reshape(side, -1)).view(rows, side, -1))

@@ -55,6 +55,11 @@ class Run:
     def alerts(self) -> list[str]:
         """What a reader must see before any number."""
         found = alerts(self.metrics, self.manifest.get("classes"), self.certifier.get("alpha"))
+        if (names := self.manifest.get("class_names")) and len(names) < self.manifest["classes"]:
+            found.append(
+                f"The data names {len(names)} classes, and the network has {self.manifest['classes']}: "
+                "check that the labels count as the logits do."
+            )
         if not self.complete:
             done = f"{len(self.records):,} of {self.settings['images']:,} images are finished"
             left_out = "".join(
@@ -88,7 +93,8 @@ def load_run(path: str | Path) -> Run:
         return Run(path.stem, path, read_log(path))
     folder = RunFolder(path)
     if (manifest := folder.read_json(MANIFEST)) is None:
-        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}")
+        inside = "".join(f"; try {found.parent}" for found in sorted(path.glob(f"*/{MANIFEST}"))[:1])
+        raise InputError(f"{path} is not a run folder: it has no {MANIFEST}{inside}")
     records, settings = list(folder.read_records().values()), manifest["settings"]
     if not records:
         raise InputError(f"{path} has no finished image in its {RECORDS} yet")
@@ -124,7 +130,7 @@ def comparison_notices(runs: list[Run]) -> list[str]:
     if len(positions) > 1 or len({run.settings["images_sha256"] for run in own}) > 1:
         counts = "; ".join(f"{run.name}: {len(run.records):,}" for run in runs)
         notices.append(f"The runs are on different images ({counts}).")
-    for what, value, among in (("norms", lambda run: run.norm, runs), ("bounds", method, own)):
+    for what, value, among in (("norms", lambda run: run.norm, runs), ("bounds or draws", method, own)):
         if len(set(map(value, among))) > 1:
             notices.append(f"The runs use different {what} ({'; '.join(f'{r.name}: {value(r)}' for r in among)}).")
     if own and len(own) < len(runs):

@@ -36,6 +36,14 @@ def test_caa_plus_is_within_5_percent_of_what_the_judge_can_confirm(sigma, bound
     assert all(a.distance <= 1.05 * (d + 0.035 * sigma) for a, d in zip(found, distances, strict=True))
 
 
+def test_the_final_search_takes_more_draws_where_noise_blurs_the_distance_more():
+    near, far = (
+        attack_records(linear(), Smoothing(1000, sigma=sigma), *at_distances([0.5]), PGD(draws=8, refine=True))[0]
+        for sigma in (0.4, 0.1)
+    )
+    assert near.draws > 2 * far.draws
+
+
 def test_confirmed_examples_fall_short_at_a_rate_within_alpha():
     certifier = Smoothing(200, alpha=0.1, sigma=0.5)
     found = attack_records(linear(), certifier, *at_distances([0.4] * 300), CAA(draws=20, steps=30), judge_samples=100)

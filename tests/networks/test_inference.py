@@ -89,6 +89,7 @@ class Residual(nn.Module):
     "wiring",
     [
         lambda n, x, y: (n.c(n.b(y)) + y).relu(),
+        lambda n, x, y: n.b(x) + y,
         lambda n, x, y: n.b(y) + x,
         lambda n, x, y: n.b(y) + y,
         lambda n, x, y: (n.b(x) + y) * y,
@@ -104,6 +105,7 @@ def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
     assert fast.method == "matmuls"
     torch.testing.assert_close(fast.forward(images), network(before))
     assert torch.equal(images, before)
+    torch.testing.assert_close(copy.deepcopy(fast).forward(images), network(before))
 
 
 def test_the_training_rewrite_trains_the_original_weights():
