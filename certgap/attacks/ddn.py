@@ -8,14 +8,17 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Victim, log_odds
+from certgap.certification.victim import Victim, best_other, log_odds
 from certgap.errors import InputError, check_positive
 from certgap.geometry import at_distance, unit
 
 
 @dataclass(kw_only=True)
 class DDN(IterativeAttack):
-    """Step up the cross-entropy, on a sphere that shrinks while the point is adversarial and grows while it is not.
+    """Climb on a sphere that shrinks while the point is adversarial, and grows while it is not.
+
+    The loss starts as the usual cross-entropy, and by half-way has become the lead of the likeliest other class.
+    Under smoothing the cross-entropy alone ends further away, often where two classes tie and neither is certified.
 
     It uses no certificate, and has CAAPlus's draws and final search: the difference shows what the certificate adds.
 
@@ -42,7 +45,8 @@ class DDN(IterativeAttack):
         for step in range(self.steps):
             look = self.look(victim, points, rows)
             adversarial = closest.offer(rows, look)
-            ascent = unit(look.gradient(-log_odds(look.scores, labels)))
+            losses = -log_odds(look.scores, labels), look.lead(best_other(look.scores, labels).indices)
+            ascent = unit(look.gradient(torch.lerp(*losses, min(2 * step / self.steps, 1.0))))
             size = 0.01 + 0.99 * (1 + math.cos(math.pi * step / self.steps)) / 2
             norm = (norm * torch.where(adversarial, 1 - self.gamma, 1 + self.gamma)).clamp(max=images[0].numel() ** 0.5)
             points = at_distance(images, unit(points - images + size * ascent), norm)
