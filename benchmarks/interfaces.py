@@ -86,7 +86,7 @@ def entry_points(network: Network, bounded: Network, data: MNISTDataModule) -> l
     return [
         ("Trainer.fit", "batches", (1, 400), fit),
         ("the callback", "images", (1, 30), lambda n: common.through_callback(module, data, images=n)),
-        ("evaluate", "images", (1, 30), lambda n: evaluate(network, test, smoothing, Settings(n), progress_bar=False)),
+        ("evaluate", "images", (1, 30), lambda n: evaluate(network, test, smoothing, Settings(n), root="fresh")),
         ("Smoothing.certify", "images", (1, 30), lambda n: smoothing.certify(network, images[:n])),
         ("SmoothedClassifier, with gradient", "images", (1, 30), gradient),
         ("IntervalBounds.certify", "images", (1, 1000), lambda n: IntervalBounds().certify(bounded, images[:n])),

@@ -52,6 +52,7 @@ def quieten_lightning() -> None:
         "smaller than the logging",
         "callbacks used to create the checkpoint",
         "The dirpath has changed",
+        "Using `DistributedSampler`.*trainer.test",  # the callback shares out the images itself
     ):
         warnings.filterwarnings("ignore", f".*{advice}")
 
