@@ -95,7 +95,7 @@ def gap_plot(runs: Sequence[Run], kind: str) -> Plot:
                 name, shade = ("under attack", _colour(1)) if alone else (None, colour)
                 canvas.line(name, radii, upper, color=shade, lw=2, ls="--")
                 band = canvas.axes.fill_between(radii, lower, upper, color=colour, alpha=0.14, lw=0)
-                canvas.entries += [(band, "true robust accuracy")] * alone
+                canvas.entries += [(band, "the gap")] * alone
             if run.manifest.get("ceiling", np.inf) < radii[-1]:
                 ceiling = [run.manifest["ceiling"]] * 2
                 canvas.line(
