@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import (
@@ -107,8 +108,12 @@ class CertifyAttackCallback(Callback):
         if trainer.received_sigterm:
             raise SystemExit(TERMINATED)
         loader = _test_loader(trainer, pl_module)
-        if bar := getattr(trainer.progress_bar_callback, "progress", None):
-            bar.stop()  # Rich's live display would fight with our bar for the terminal
+        # Lightning's bar, tqdm's or Rich's, would fight with ours for the terminal.
+        if isinstance(bar := trainer.progress_bar_callback, TQDMProgressBar):
+            bar.test_progress_bar.leave = False
+            bar.test_progress_bar.close()
+        elif live := getattr(bar, "progress", None):
+            live.stop()
         finished = cache(load_run)
         self.result = result = evaluate(
             pl_module.network if type(pl_module).forward is CertifiedModule.forward else pl_module,  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from certgap.errors import MAX_IMAGES, InputError, check_count
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Sequence[tuple[Tensor, int]]):
+    """Items that are stacked already. Our loaders take the tensors whole; any other sees a sequence of items."""
+
+    images: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.images[index], int(self.labels[index])
 
 
 class Images(Dataset[tuple[Tensor, int]], ABC):
@@ -79,7 +94,9 @@ class ImageDataModule(LightningDataModule, ABC):
         return DataLoader(self.split(name), self.batch_size, collate_fn=_collate, **workers, **options)  # type: ignore[arg-type]
 
 
-def _collate(items: list[tuple[Tensor, int]]) -> Any:
+def _collate(items: Any) -> Any:
+    if isinstance(items, Batch):
+        return [items.images, items.labels]
     if len(shapes := {tuple(image.shape) for image, _ in items}) > 1:
         raise InputError(f"the images have different shapes, such as {min(shapes)} and {max(shapes)}: give a `size`")
     return default_collate(items)

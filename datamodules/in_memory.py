@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from certgap.datamodules.base import Images
+from certgap.datamodules.base import Batch, Images
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +26,12 @@ class TensorImages(Images):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
+    def __getitems__(self, indices: list[int]) -> Batch:
         rows = torch.as_tensor(indices)
         pixels = self.pixels[rows]
         if self.augment and self.augmentation:
             pixels = self.augmentation(pixels)
-        return list(zip((pixels / 255).unbind(), self.labels[rows].tolist(), strict=True))
+        return Batch(pixels.contiguous() / 255, self.labels[rows].long())
 
     def select(self, indices: Tensor, *, augment: bool) -> "TensorImages":
         return replace(self, pixels=self.pixels[indices], labels=self.labels[indices], augment=augment)

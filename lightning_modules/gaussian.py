@@ -9,7 +9,7 @@ from certgap.certification import Smoothing
 from certgap.certification.statistics import signed_radius
 from certgap.errors import check_positive
 from certgap.lightning_modules.base import CertifiedModule
-from certgap.networks.inference import Forward, speed_up
+from certgap.networks.inference import Forward, for_training
 from certgap.networks.modes import eval_mode
 
 VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
@@ -61,7 +61,7 @@ class GaussianNoiseModule(CertifiedModule):
             noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
             with eval_mode(self.network):
                 matmuls = self.trainer.precision == "32-true"
-                self._fast = speed_up(self.network, example + self.sigma * noise, frozen=False, matmuls=matmuls).forward
+                self._fast = for_training(self.network, example + self.sigma * noise, matmuls)
 
     def on_fit_end(self) -> None:
         self._fast = None

@@ -34,7 +34,7 @@ class Sampler:
     def threads(self) -> Iterator[None]:
         """Turn PyTorch's threads into workers of one thread each, for as long as the context lasts."""
         threads = torch.get_num_threads()
-        if self.device.type != "cpu" or threads == 1 or not self.network.thread_safe:
+        if self.device.type != "cpu" or threads == 1 or not self.network.traced:
             yield
             return
         torch.set_num_threads(1)  # new threads start with this count too

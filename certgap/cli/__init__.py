@@ -1,9 +1,11 @@
 """The `certgap` command. It imports nothing heavy until it knows what is asked."""
 
 import argparse
+import gc
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from certgap import __version__
@@ -34,14 +36,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _dispatch(arguments: list[str]) -> None:
     if arguments and arguments[0] in LIGHTNING_COMMANDS:
-        from certgap.cli.lightning import run
-
+        with _importing():
+            from certgap.cli.lightning import run
         run(arguments)
         return
     options = _parser().parse_args(arguments)
     if options.command == "demo":
-        from certgap.cli.demo import demo
-
+        with _importing():
+            from certgap.cli.demo import demo
         demo(options.output_dir)
     else:
         from certgap.reporting import export, load_run, write_report
@@ -50,6 +52,18 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"Report: {write_report(runs, options.output)}")
         if options.export:
             print(f"Tables, figures and logs: {export(runs, options.export)}")
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Hide PyTorch's million lasting objects from the garbage collector, which would spend seconds on them."""
+    if "torch" in sys.modules:  # another program has called `main`, and the objects are its own
+        yield
+        return
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

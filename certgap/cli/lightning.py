@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -105,6 +105,8 @@ class _CLI(LightningCLI):
             raise InputError(
                 "set up the evaluation either under `evaluation` or among the trainer's callbacks, not both"
             )
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
+            extra.append(TQDMProgressBar())  # Lightning prefers Rich's if installed, whose redrawing slows small steps
         if self.subcommand != "fit":
             settings["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in given)
         else:

@@ -26,6 +26,8 @@ class ConvStandIn(nn.Module):
         super().__init__()
         self.conv = conv
         self.kernel, self.padding = conv.kernel_size[0], int(conv.padding[0])
+        #: A max pooling that follows. It commutes with the bias, which then has a quarter of the values to shift.
+        self.pool: PairMaxPool | None = None
         self._frozen: Tensor | None = None
 
     def arrange(self, weight: Tensor) -> Tensor:
@@ -38,7 +40,9 @@ class ConvStandIn(nn.Module):
     def matrix(self) -> Tensor:
         return self.arrange(self.conv.weight) if self._frozen is None else self._frozen
 
-    def biased(self, result: Tensor) -> Tensor:
+    def finish(self, result: Tensor) -> Tensor:
+        if self.pool:
+            result = self.pool(result)
         if self.conv.bias is None:
             return result
         bias = self.conv.bias.view(-1, 1, 1)
@@ -88,7 +92,7 @@ class ThinConv(ConvStandIn):
     def forward(self, x: Tensor) -> Tensor:
         x = x[:, 0].permute(1, 2, 0)
         x = F.pad(x, (0, 0, *[self.padding] * 4)) if self.padding else x.contiguous()
-        return self.biased(_ThinProduct.apply(x, self.matrix()).permute(3, 1, 0, 2))
+        return self.finish(_ThinProduct.apply(x, self.matrix()).permute(3, 1, 0, 2))
 
 
 class DenseLayer(nn.Module):

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from certgap.networks.fast_layers import channels_last
 from certgap.networks.hardware import keep_freed_memory
-from certgap.networks.profiling import agree, logits_of
+from certgap.networks.profiling import agree, logits_of, profile
 from certgap.networks.rewrite import has_hooks, rewrite
 
 Forward = Callable[[Tensor], Tensor]
+#: The largest activation of a piece of a training batch on a CPU.
+PIECE_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,8 @@ class FastNetwork:
         return self.module(images if self.method == "plain" else channels_last(images))
 
     @property
-    def thread_safe(self) -> bool:
-        """A traced graph holds no state. Code that we could not trace may."""
+    def traced(self) -> bool:
+        """A traced graph holds no state, so threads may share it. Code that we could not trace may hold some."""
         return self.method in ("matmuls", "folded")
 
 
@@ -57,6 +60,25 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, matmul
     for parameter in network.parameters() if frozen else ():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     return FastNetwork(network, "plain")
+
+
+def for_training(network: nn.Module, example: Tensor, matmuls: bool) -> Forward:
+    """A faster way to train a network, which is now in eval mode.
+
+    A large batch runs in pieces, unless its images share statistics. The allocator would get larger activations from
+    the system at every step, and faulting their pages in takes longer than the arithmetic.
+    """
+    fast = speed_up(network, example, frozen=False, matmuls=matmuls)
+    if example.device.type != "cpu" or not fast.traced or any(isinstance(m, _NormBase) for m in network.modules()):
+        return fast.forward
+    piece = max(PIECE_BYTES // profile(network, example).activation_bytes, 16)
+
+    def forward(images: Tensor) -> Tensor:
+        if len(images) <= piece:
+            return fast.forward(images)
+        return torch.cat([fast.forward(part) for part in images.chunk(-(-len(images) // piece))])
+
+    return forward
 
 
 def _is_plain_sequence(network: nn.Module) -> bool:

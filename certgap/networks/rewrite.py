@@ -39,7 +39,7 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
     if example.device.type == "cpu":
         steps.append(graph.replace_pool)
         if matmuls and not has_slow_matmul():
-            steps.append(lambda node: graph.replace_conv(node, frozen))
+            steps += [lambda node: graph.replace_conv(node, frozen), graph.pool_before_bias]
         elif matmuls and frozen:
             steps.append(graph.replace_linear)
         if frozen and torch.backends.mkldnn.is_available():
@@ -209,6 +209,14 @@ class _Graph:
         if frozen:
             layer.freeze()
         self.put(node, layer)
+
+    def pool_before_bias(self, node: fx.Node) -> None:
+        source, pool = self.private_input(node), self.layer(node)
+        conv = self.layer(source)
+        if source and isinstance(conv, fast.ConvStandIn) and conv.pool is None and type(pool) is fast.PairMaxPool:
+            conv.pool, source.meta["shape"] = pool, node.meta["shape"]
+            node.replace_all_uses_with(source)
+            self.module.graph.erase_node(node)
 
     def fuse_conv(self, node: fx.Node) -> None:
         """Give a convolution the sum and the ReLU that come straight after it."""

@@ -74,7 +74,7 @@ class TiledConv(ConvStandIn):
         products = torch.bmm(spectrum.view(-1, batch * down * across, channels), self.matrix())
         result = _along_both_sides(self.outputs, products).view(tile, tile, batch, down, across, -1)
         result = result.permute(2, 3, 1, 4, 0, 5).reshape(batch, down * tile, across * tile, -1)
-        return self.biased(result[:, :height, :width].permute(0, 3, 1, 2))
+        return self.finish(result[:, :height, :width].permute(0, 3, 1, 2))
 
 
 class SmallMapConv(TiledConv):
@@ -99,7 +99,7 @@ class SmallMapConv(TiledConv):
         products = torch.bmm(spectrum.view(points**2, -1, channels), self.matrix())
         x = _times(down_out, products.view(points, len(down_in), -1))
         x = _times(across_out, x.transpose(0, 1).reshape(len(down_out), len(across_in), -1))
-        return self.biased(x.unflatten(2, (batch, -1)).permute(2, 3, 0, 1))
+        return self.finish(x.unflatten(2, (batch, -1)).permute(2, 3, 0, 1))
 
 
 def _times(matrix: Tensor, batch: Tensor) -> Tensor:

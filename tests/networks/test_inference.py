@@ -128,7 +128,7 @@ def test_code_that_cannot_be_traced_or_take_channels_last_runs_as_it_is():
 
     network, images = Branching(), torch.randn(4, 1, 28, 28)
     fast = speed_up(frozen_copy(network), images)
-    assert fast.method == "plain" and not fast.thread_safe
+    assert fast.method == "plain" and not fast.traced
     assert torch.equal(fast.forward(images), network(images))
 
 
