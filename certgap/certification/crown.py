@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from certgap.certification.frames import Frame, Windows, row_values, windows_apply
 from certgap.certification.intervals import input_box, interval_margins
-from certgap.certification.layer_rules import Affine, Layer, MaxPool, Relu, Weighted, transpose
+from certgap.certification.layer_rules import Affine, Layer, MaxPool, Relu, Weighted
 from certgap.geometry import dots, norms
 
 #: The values in the coefficients of one backward pass, which keeps them near the cache.
@@ -20,7 +21,7 @@ def crown_margins(layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: 
     relaxation = _Relaxation(layers, images, radii, norm)
     margins = interval_margins(layers, images, radii, norm, classes, relaxation.tighten)
     owners, rivals = (F.one_hot(classes, margins.shape[1]) == 0).nonzero(as_tuple=True)
-    bounds = relaxation.lower_bounds(len(layers), owners, plus=classes[owners], minus=rivals)
+    bounds = relaxation.lower_bounds(len(layers), owners, [(1, classes[owners]), (-1, rivals)])
     margins[owners, rivals] = torch.maximum(margins[owners, rivals], bounds)
     return margins
 
@@ -50,57 +51,55 @@ class _Relaxation:
             open_ = (upper > lower) if pooled_next else (lower < 0) & (upper > 0)
             owners, neurons = open_.flatten(1).nonzero(as_tuple=True)
             lows, highs = lower.view(len(lower), -1), upper.view(len(upper), -1)
-            above = -self.lower_bounds(position, owners, minus=neurons)
+            above = -self.lower_bounds(position, owners, [(-1, neurons)])
             highs[owners, neurons] = torch.minimum(highs[owners, neurons], above)
             if isinstance(layer, Relu):
                 alive = highs[owners, neurons] > 0
                 owners, neurons = owners[alive], neurons[alive]
-            below = self.lower_bounds(position, owners, plus=neurons)
+            below = self.lower_bounds(position, owners, [(1, neurons)])
             lows[owners, neurons] = torch.maximum(lows[owners, neurons], below)
         is_pool = isinstance(layer, MaxPool)
         self.lines[position] = _pool_lines(layer.apply, lower, upper) if is_pool else _relu_lines(lower, upper)  # type: ignore[arg-type]
         return lower, upper
 
-    def lower_bounds(
-        self, depth: int, owners: Tensor, plus: Tensor | None = None, minus: Tensor | None = None
-    ) -> Tensor:
-        """For each entry, a lower bound on `output[plus] − output[minus]` after `depth` layers, for its owner image."""
-        step = max(PASS_VALUES // max(shape.numel() for shape in self.shapes[: depth + 1]), 1)
-        bounds = self.images.new_empty(len(owners))
+    def lower_bounds(self, depth: int, owners: Tensor, terms: Sequence[tuple[float, Tensor]]) -> Tensor:
+        """For each owner image, a lower bound on `Σ sign × output[neuron]` over the terms, after `depth` layers."""
+        layers, shape = self.layers[:depth], self.shapes[depth]
+        frames = [Frame(owners, shape)]
+        if len(terms) == 1 and windows_apply(layers, self.shapes):
+            frames.append(Windows.around(owners, shape, terms[0][1]))
+        sizes = [row_values(frame, layers, self.shapes) for frame in frames]
+        frame, size = min(zip(frames, sizes, strict=True), key=lambda option: sum(option[1]))
+        step, bounds = max(PASS_VALUES // max(size), 1), self.images.new_empty(len(owners))
         for start in range(0, len(owners), step):
             part = slice(start, start + step)
-            rows = self.images.new_zeros(len(owners[part]), self.shapes[depth].numel())
-            for neurons, sign in ((plus, 1.0), (minus, -1.0)):
-                if neurons is not None:
-                    rows.scatter_(1, neurons[part, None], sign)
-            bounds[part] = self._substitute(depth, owners[part], rows.view(-1, *self.shapes[depth]))
+            rows = sum(sign * frame.unit_rows(neurons[part], self.images) for sign, neurons in terms)
+            bounds[part] = self._substitute(depth, frame[part], rows)  # type: ignore[arg-type]
         return bounds
 
-    def _substitute(self, depth: int, owners: Tensor, rows: Tensor) -> Tensor:
+    def _substitute(self, depth: int, frame: Frame, rows: Tensor) -> Tensor:
         constant = rows.new_zeros(len(rows))
         for position in reversed(range(depth)):
-            layer, shape = self.layers[position], self.shapes[position]
+            layer, after = self.layers[position], frame
+            frame = after.before(layer, self.shapes[position])
             if isinstance(layer, Affine):
-                constant += rows.flatten(1) @ self.biases[position].flatten()
-                rows = (
-                    layer.transposed(rows, shape)
-                    if isinstance(layer, Weighted)
-                    else transpose(layer.apply, rows, shape)
-                )
+                constant += dots(rows, after.take(self.biases[position]))
+                rows = frame.pull(layer, rows)
                 continue
             # A positive coefficient takes the line below, and a negative one the line above.
-            below, slope, intercept = (line[owners] for line in self.lines[position])
+            below, slope, intercept = map(after.take, self.lines[position])
             positive, negative = rows.clamp_min(0), rows.clamp_max(0)
             constant += dots(negative, intercept)
             if isinstance(layer, Relu):
                 rows = (positive * below).addcmul_(negative, slope)
             else:
-                spread = rows.new_zeros(len(rows), shape[0], shape[1:].numel())
-                rows = spread.scatter_add_(2, below.flatten(2), positive.addcmul_(negative, slope).flatten(2))
-                rows = rows.view(-1, *shape)
+                spread = rows.new_zeros(len(rows), *frame.row_shape)
+                places = frame.places(below).expand_as(rows).flatten(2)
+                spread.flatten(2).scatter_add_(2, places, positive.addcmul_(negative, slope).flatten(2))
+                rows = spread
         if self.norm == math.inf:
-            return constant + dots(rows, self.box[0][owners]) - dots(rows.abs(), self.box[1][owners])
-        return constant + dots(rows, self.images[owners]) - self.radii[owners] * norms(rows)
+            return constant + dots(rows, frame.take(self.box[0])) - dots(rows.abs(), frame.take(self.box[1]))
+        return constant + dots(rows, frame.take(self.images)) - self.radii[frame.owners] * norms(rows)
 
 
 def _relu_lines(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from certgap.certification import Crown, IntervalBounds
+from certgap.certification import Crown, IntervalBounds, crown, frames
 from certgap.certification.crown import crown_margins
 from certgap.certification.intervals import interval_margins
 from certgap.certification.layer_rules import layers_of
@@ -59,8 +59,8 @@ def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
     images = (1.4 * torch.rand(2, 1, 8, 8, dtype=torch.float64) - 0.2).clamp(0, 1)
     classes = network(images).argmax(1)
     arguments = (layers_of(network), images, torch.full((2,), radius, dtype=torch.float64), norm, classes)
-    intervals, crown = interval_margins(*arguments), crown_margins(*arguments)
-    assert (crown >= intervals - 1e-9).all()
+    intervals, tight = interval_margins(*arguments), crown_margins(*arguments)
+    assert (tight >= intervals - 1e-9).all()
 
     origins, owners, rivals = images.repeat(16, 1, 1, 1), torch.arange(32) % 2, torch.arange(32) // 2 % 4
     step = torch.randn_like(origins)
@@ -72,8 +72,43 @@ def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
             points = (points + radius * step.sign()).clamp(origins - radius, origins + radius).clamp(0, 1)
         logits = network(points.requires_grad_())
         margins = logits.gather(1, classes[owners, None]) - logits
-        assert (margins >= crown[owners] - 1e-9).all()
+        assert (margins >= tight[owners] - 1e-9).all()
         step, points = -torch.autograd.grad(margins.gather(1, rivals[:, None]).sum(), points)[0], points.detach()
+
+
+def random_convolutions(seed):
+    """Lopsided kernels, strides, paddings and dilations, for maps of 40 × 34."""
+    choose = random.Random(seed).choice
+    torch.manual_seed(seed)
+
+    def pair(*values):
+        return choose(values), choose(values)
+
+    layers = [Normalize([0.4, 0.5], [0.3, 2.0])]
+    for _ in range(3):
+        layers.append(nn.Conv2d(2, 2, pair(1, 2, 3), pair(1, 1, 2), pair(0, 1, 2), pair(1, 1, 2), choose([1, 2])))
+        pool = nn.MaxPool2d(pair(2, 3), pair(1, 1, 2), pair(0, 1), ceil_mode=choose([True, False]))
+        layers += choose([[], [nn.ReLU()], [nn.BatchNorm2d(2), nn.ReLU()], [nn.ReLU(), pool], [pool]])
+    size = nn.Sequential(*layers).eval()(torch.rand(1, 1, 40, 34)).numel()
+    return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(size, 3)).double().eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_rows_in_windows_give_the_bounds_of_whole_rows(seed):
+    layers, norm = layers_of(random_convolutions(seed)), NORMS[seed % 2]
+    images = torch.rand(1 + seed % 3, 1, 40, 34, dtype=torch.float64)
+    relaxation = crown._Relaxation(layers, images, torch.rand(len(images), dtype=torch.float64) / 5, norm)
+    interval_margins(layers, images, relaxation.radii, norm, torch.zeros(len(images)).long(), relaxation.tighten)
+    depth = len(layers) - 3
+    assert frames.windows_apply(layers[:depth], relaxation.shapes)
+    neurons = torch.randperm(relaxation.shapes[depth].numel())[:300]
+    owners = torch.randint(len(images), neurons.shape)
+    whole = frames.Frame(owners, relaxation.shapes[depth])
+    bounds = [
+        relaxation._substitute(depth, frame, -frame.unit_rows(neurons, images))
+        for frame in (whole, frames.Windows.around(owners, whole.shape, neurons))
+    ]
+    torch.testing.assert_close(*bounds, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("certifier", [IntervalBounds, Crown])

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from certgap.errors import InputError
 from certgap.networks import Network, fast_layers, lenet, winograd
 from certgap.networks.fast_layers import channels_last
-from certgap.networks.inference import speed_up
+from certgap.networks.inference import for_training, speed_up
 from certgap.networks.modes import frozen_copy, true_float32
 from certgap.networks.profiling import profile
 from tests.oracles import linear
@@ -108,11 +108,15 @@ def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
     torch.testing.assert_close(copy.deepcopy(fast).forward(images), network(before))
 
 
-def test_the_training_rewrite_trains_the_original_weights():
-    network, images = lenet(), torch.randn(5, 1, 28, 28)
-    twin = copy.deepcopy(network)
-    speed_up(network, images, frozen=False).forward(images).square().sum().backward()
-    twin(images).square().sum().backward()
+@pytest.mark.parametrize(("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1)])
+def test_the_training_rewrite_trains_the_original_weights_on_the_whole_batch(norm, passes, monkeypatch):
+    monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
+    network, images, seen = nn.Sequential(lenet(), norm).eval(), torch.randn(40, 1, 28, 28), []
+    twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], matmuls=True)
+    network.train()[0].fc2.register_forward_hook(lambda *_: seen.append(1))
+    for forward in (fast, twin):
+        F.cross_entropy(forward(images), torch.arange(40) % 10).backward()
+    assert len(seen) == passes
     torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (network, twin)), rtol=1e-3, atol=1e-4)
 
 
