@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from certgap.certification import Job, Smoothing
+from certgap.certification.screening import ScreeningFailed
 from certgap.certification.victim import against_rival
 from certgap.evaluation.selection import Selection
 from certgap.networks.hardware import has_bf16
@@ -34,30 +35,33 @@ def main() -> None:
         F.conv2d, F.linear = summed_in_float32(F.conv2d), summed_in_float32(F.linear)
     network, data = common.load(options)
     selection, network = Selection.of(data.split("test"), options.images, None), network.to(common.device())
-    images = selection.read(selection.indices)[0].to(common.device())
+    images, labels = (part.to(common.device()) for part in selection.read(selection.indices))
     job, precisions = Job(selection.sample().to(images), len(images)), options.precisions
     models = {p: Smoothing(options.samples, sigma=options.sigma, precision=p).bind(network, job) for p in precisions}
     margins: dict[str, list[float]] = {precision: [] for precision in precisions}
+    refused: list[str] = []
 
     def compare(noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        logits = network(noisy)
+        logits = first.sampler.run(network, noisy)
         truth = logits.argmax(1)
         for precision, model in models.items():
-            margins[precision] += against_rival(logits, truth)[model.voter(noisy, generator)[0] != truth].tolist()
+            try:
+                votes = model.voter(noisy, generator)[0]
+            except ScreeningFailed:  # after which certification redoes the whole group in float32
+                votes = model.sampler.run(model.sampler.network.forward, noisy).argmax(1)
+                refused.append(precision)
+            margins[precision] += against_rival(logits, truth)[votes != truth].tolist()
         return truth, logits.isfinite().all()
 
     with (first := models[precisions[0]]).running():
-        first.sampler.count_votes(images, options.sigma, options.samples, 0, compare, first.block)
+        counts = first.sampler.count_votes(images, options.sigma, options.samples, 0, compare, first.block)
+    print(f"{counts.gather(1, labels[:, None].to(counts)).sum() / counts.sum():.1%} of the votes are for the label")
+    changed = f"changed votes of {counts.sum():,}"
     common.show(
+        ["precision", changed, "largest float32 margin among them", "close calls", "failed audits"],
         [
-            "precision",
-            f"changed votes of {len(images) * options.samples:,}",
-            "largest float32 margin among them",
-            "close calls",
-        ],
-        [
-            [precision, len(found), max(found, default=None), getattr(models[precision].voter, "close_share", None)]
-            for precision, found in margins.items()
+            [p, len(found), max(found, default=None), getattr(models[p].voter, "close_share", None), refused.count(p)]
+            for p, found in margins.items()
         ],
     )
 
