@@ -139,10 +139,12 @@ class _PairMax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         x, result = ctx.saved_tensors
-        gradient = torch.empty_like(result).copy_(gradient)  # one layout for all, or the loops below do not vectorise
-        spread = torch.empty_like(x)
-        windows, winners = (t.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)) for t in (x, spread))
-        torch.eq(windows, result[:, :, :, None, :, None], out=winners).mul_(gradient[:, :, :, None, :, None])
+        # Doubled along the width, and laid out as `x` is, these give loops long enough to vectorise in any layout.
+        maxima, weights, spread = torch.empty_like(x[:, :, ::2]), torch.empty_like(x[:, :, ::2]), torch.empty_like(x)
+        for column in (0, 1):
+            maxima[..., column::2], weights[..., column::2] = result, gradient
+        winners = torch.eq(x.unflatten(2, (-1, 2)), maxima[:, :, :, None], out=spread.unflatten(2, (-1, 2)))
+        winners.mul_(weights[:, :, :, None])
         return spread
 
 
