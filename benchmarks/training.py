@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import tempfile
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import common
 import torch
 from art.estimators.certification import randomized_smoothing as toolbox
+from lightning import seed_everything
 from torch import nn
 
 from certgap.cli import main as certgap
@@ -36,7 +38,7 @@ METHODS = {
 }
 
 
-def ours(method: str, options: argparse.Namespace) -> nn.Module:
+def ours(method: str, options: argparse.Namespace, seed: int) -> nn.Module:
     module, settings, _, _ = METHODS[method]
     parts = {
         "network": {"class_path": "Network", "init_args": {"name": "lenet"}},
@@ -52,6 +54,7 @@ def ours(method: str, options: argparse.Namespace) -> nn.Module:
             [
                 "fit",
                 f"--model={model}",
+                f"--seed_everything={seed}",
                 *data,
                 *length,
                 "--trainer.limit_val_batches=0",
@@ -61,7 +64,8 @@ def ours(method: str, options: argparse.Namespace) -> nn.Module:
         return common.read_network(next(Path(root).rglob("last.ckpt")))
 
 
-def theirs(method: str, options: argparse.Namespace) -> nn.Module:
+def theirs(method: str, options: argparse.Namespace, seed: int) -> nn.Module:
+    seed_everything(seed, verbose=False)
     _, _, kind, settings = METHODS[method]
     network, images = Network("lenet").body, MNISTDataModule(options.root).split("train")
     optimizer = torch.optim.SGD(network.parameters(), **SGD)
@@ -79,21 +83,23 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batches", type=int, default=59_000 // BATCH, help="an epoch; by default a whole one")
+    parser.add_argument("--seeds", type=int, default=1, help="the two take turns; the table has their means")
     options = parser.parse_args()
     test = MNISTDataModule(options.root).split("test")
     noisy, rows = test.pixels / 255 + SIGMA * torch.randn(test.pixels.shape), []
     for method in options.methods:
-        seconds, accuracies = [], []
-        for train in (theirs, ours):
-            torch.manual_seed(0)
+        seconds, accuracies = torch.empty(2, 2, options.seeds)
+        for seed, (side, train) in itertools.product(range(options.seeds), enumerate((theirs, ours))):
             started = time.perf_counter()
-            network = train(method, options)
-            seconds.append(time.perf_counter() - started)
+            network = train(method, options, seed)
+            seconds[side, seed] = time.perf_counter() - started
             with torch.no_grad():
                 predictions = torch.cat([network(batch).argmax(1) for batch in noisy.split(250)])
-            accuracies.append((predictions == test.labels).float().mean())
-        rows.append([method, *seconds, seconds[0] / seconds[1], *accuracies])
-    common.show(["method", "toolbox s", "certgap s", "ratio", "toolbox accuracy", "certgap accuracy"], rows)
+            accuracies[side, seed] = (predictions == test.labels).float().mean()
+        means, ratios = seconds.mean(1), seconds[0] / seconds[1]
+        rows.append([method, *means, means[0] / means[1], ratios.min(), *accuracies.mean(1)])
+    header = ["method", "toolbox s", "certgap s", "ratio", "least ratio", "toolbox accuracy", "certgap accuracy"]
+    common.show(header, rows)
 
 
 if __name__ == "__main__":
