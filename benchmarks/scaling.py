@@ -33,9 +33,10 @@ def run_test(given: list[str], images: int, samples: int, devices: int = 1, thre
 
 
 def separately(given: list[str], images: int, samples: int) -> tuple[float, float]:
-    """Two unrelated runs of one thread at once, each on half as many images: the most that the machine allows."""
+    """Two unrelated runs of one thread at once, each on half as many images: what the machine itself allows."""
     with ThreadPoolExecutor(2) as pool:
-        return max(pool.map(lambda _: run_test(given, -(-images // 2), samples, threads=1), range(2)))
+        runs = list(pool.map(lambda _: run_test(given, -(-images // 2), samples, threads=1), range(2)))
+    return tuple(np.max(runs, 0))
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import (
@@ -109,9 +108,10 @@ class CertifyAttackCallback(Callback):
             raise SystemExit(TERMINATED)
         loader = _test_loader(trainer, pl_module)
         # Lightning's bar, tqdm's or Rich's, would fight with ours for the terminal.
-        if isinstance(bar := trainer.progress_bar_callback, TQDMProgressBar):
-            bar.test_progress_bar.leave = False
-            bar.test_progress_bar.close()
+        bar = trainer.progress_bar_callback
+        if (shown := getattr(bar, "_test_progress_bar", None)) is not None:
+            shown.leave = False
+            shown.close()
         elif live := getattr(bar, "progress", None):
             live.stop()
         finished = cache(load_run)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,12 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from certgap.errors import MAX_IMAGES, InputError, check_count
 
 
-@dataclass(frozen=True, eq=False)
-class Batch(Sequence[tuple[Tensor, int]]):
-    """Items that are stacked already. Our loaders take the tensors whole; any other sees a sequence of items."""
+class Batch(list[tuple[Tensor, int]]):
+    """A list of items that were read as one tensor, so that our loaders need not stack them again."""
 
-    images: Tensor
-    labels: Tensor
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.images[index], int(self.labels[index])
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        super().__init__(zip(images.unbind(), labels.tolist(), strict=True))
+        self.images, self.labels = images, labels
 
 
 class Images(Dataset[tuple[Tensor, int]], ABC):
@@ -94,7 +87,7 @@ class ImageDataModule(LightningDataModule, ABC):
         return DataLoader(self.split(name), self.batch_size, collate_fn=_collate, **workers, **options)  # type: ignore[arg-type]
 
 
-def _collate(items: Any) -> Any:
+def _collate(items: list[tuple[Tensor, int]]) -> Any:
     if isinstance(items, Batch):
         return [items.images, items.labels]
     if len(shapes := {tuple(image.shape) for image, _ in items}) > 1:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from certgap.certification.frames import Frame, Windows, row_values, windows_apply
 from certgap.certification.intervals import input_box, interval_margins
-from certgap.certification.layer_rules import Affine, Layer, MaxPool, Relu, Weighted
+from certgap.certification.layer_rules import Affine, Geometry, Layer, MaxPool, Relu, Weighted
 from certgap.geometry import dots, norms
 
 #: The values in the coefficients of one backward pass, which keeps them near the cache.
@@ -68,9 +68,9 @@ class _Relaxation:
         frames = [Frame(owners, shape)]
         if len(terms) == 1 and windows_apply(layers, self.shapes):
             frames.append(Windows.around(owners, shape, terms[0][1]))
-        sizes = [row_values(frame, layers, self.shapes) for frame in frames]
-        frame, size = min(zip(frames, sizes, strict=True), key=lambda option: sum(option[1]))
-        step, bounds = max(PASS_VALUES // max(size), 1), self.images.new_empty(len(owners))
+        frame = min(frames, key=lambda frame: row_values(frame, layers, self.shapes))
+        step = max(PASS_VALUES // row_values(frame, layers, self.shapes)[1], 1)
+        bounds = self.images.new_empty(len(owners))
         for start in range(0, len(owners), step):
             part = slice(start, start + step)
             rows = sum(sign * frame.unit_rows(neurons[part], self.images) for sign, neurons in terms)
@@ -114,13 +114,13 @@ def _pool_lines(pool: nn.MaxPool2d, lower: Tensor, upper: Tensor) -> tuple[Tenso
 
     c is the largest upper bound of the window's other inputs, so the chord is exact when that input dominates.
     """
-    geometry = (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode)
+    slide = Geometry.of(pool)
+    geometry = (*slide, pool.ceil_mode)
     low, leader = F.max_pool2d(lower, *geometry, return_indices=True)
     high = upper.flatten(2).gather(2, leader.flatten(2)).view_as(low)
     # Windows overlap, so a leader cannot be masked in place. No window holds two inputs of one colour.
     height, width = lower.shape[2:]
-    kernel, dilation = (value if isinstance(value, tuple | list) else (value,) * 2 for value in geometry[::3])
-    period = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
+    period = slide.span(0), slide.span(1)
     cells = torch.arange(height * width, device=lower.device)
     colours = cells // width % period[0] * period[1] + cells % width % period[1]
     others = low.clone()

@@ -3,14 +3,14 @@
 A neuron of a convolution depends on a small window of each earlier map, so its row is stored for that window alone.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.utils import _pair
 
-from certgap.certification.layer_rules import Affine, Elementwise, Layer, MaxPool, Relu, Weighted, transpose
+from certgap.certification.layer_rules import Affine, Elementwise, Geometry, Layer, MaxPool, Relu, Weighted, transpose
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,9 @@ class Windows(Frame):
     def before(self, layer: Layer, shape: torch.Size) -> "Windows":
         if (sliding := _sliding(layer)) is None:
             return Windows(self.owners, shape, self.corners, self.size)
-        kernel, stride, padding, dilation = map(
-            _pair, (sliding.kernel_size, sliding.stride, sliding.padding, sliding.dilation)
-        )
-        height, width = ((self.size[i] - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 for i in (0, 1))
-        corners = self.corners * self.corners.new_tensor(stride) - self.corners.new_tensor(padding)
+        slide = Geometry.of(sliding)
+        height, width = ((self.size[axis] - 1) * slide.stride[axis] + slide.span(axis) for axis in (0, 1))
+        corners = self.corners * self.corners.new_tensor(slide.stride) - self.corners.new_tensor(slide.padding)
         return Windows(self.owners, shape, corners, (height, width))
 
     def pull(self, layer: Affine, rows: Tensor) -> Tensor:
@@ -102,11 +100,11 @@ class Windows(Frame):
         weight = conv.weight.unflatten(0, (conv.groups, -1))
         taps = torch.einsum("rgohw,goiab->rhwgiab", rows.unflatten(1, (conv.groups, -1)), weight).flatten(1)
         targets = torch.arange(self.row_shape.numel(), device=rows.device).view(*self.size, -1)
-        for axis, (kernel, stride, gap) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
-            targets = targets.unfold(axis, (kernel - 1) * gap + 1, stride)[..., ::gap]
-        rows = rows.new_zeros(len(rows), self.row_shape.numel()).scatter_add_(
-            1, targets.flatten().expand_as(taps), taps
-        )
+        slide = Geometry.of(conv)
+        for axis in (0, 1):
+            targets = targets.unfold(axis, slide.span(axis), slide.stride[axis])[..., :: slide.dilation[axis]]
+        rows = rows.new_zeros(len(rows), self.row_shape.numel())
+        rows.scatter_add_(1, targets.flatten().expand_as(taps), taps)
         rows = rows.view(len(rows), *self.size, -1).permute(0, 3, 1, 2)
         return rows.mul_(self._along(0)[1][:, None, :, None] & self._along(1)[1][:, None, None])
 
@@ -122,13 +120,15 @@ def _sliding(layer: Layer) -> nn.Conv2d | nn.MaxPool2d | None:
     return layer.apply if isinstance(layer, MaxPool) else None
 
 
-def row_values(frame: Frame, layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> list[int]:
-    """The size of a row in `frame`, and in the input of each layer on the way back."""
-    sizes = [frame.row_shape.numel()]
-    for position in reversed(range(len(layers))):
-        frame = frame.before(layers[position], shapes[position])
-        sizes.append(frame.row_shape.numel())
-    return sizes
+def row_values(frame: Frame, layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> tuple[int, int]:
+    """The values in one row on its way back from `frame`: summed over the layers, and the most at one time."""
+    total = most = frame.row_shape.numel()
+    for position, layer in reversed(list(enumerate(layers))):
+        if isinstance(frame, Windows) and isinstance(conv := _sliding(layer), nn.Conv2d):
+            most = max(most, math.prod(frame.size) * conv.groups * conv.weight[0].numel())  # the taps of `pull`
+        frame = frame.before(layer, shapes[position])
+        total, most = total + frame.row_shape.numel(), max(most, frame.row_shape.numel())
+    return total, most
 
 
 def windows_apply(layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> bool:

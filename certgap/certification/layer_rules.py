@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,26 @@ class MaxPool:
 Layer = Affine | Relu | MaxPool
 
 
+class Geometry(NamedTuple):
+    """How a kernel slides, down and across."""
+
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+
+    @classmethod
+    def of(cls, layer: nn.Conv2d | nn.MaxPool2d) -> "Geometry":
+        """As PyTorch reads it: a convolution's kernel is its weight's, and one number serves both axes."""
+        kernel = layer.weight.shape[2:] if isinstance(layer, nn.Conv2d) else layer.kernel_size
+        values: tuple[Any, ...] = (kernel, layer.stride or kernel, layer.padding, layer.dilation)
+        return cls(*((value, value) if isinstance(value, Integral) else (value[0], value[-1]) for value in values))  # type: ignore[arg-type]
+
+    def span(self, axis: int) -> int:
+        """The pixels from the kernel's first tap to its last."""
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+
 def _linear(layer: nn.Linear) -> Weighted:
     weight = layer.weight
     return Weighted(layer, lambda x: F.linear(x, weight.abs()), F.linear, lambda rows, _: rows @ weight, layer)
@@ -84,6 +105,12 @@ def _batch_norm(layer: nn.BatchNorm1d | nn.BatchNorm2d) -> Elementwise:
     return Elementwise(lambda x: x * channels(scale, x) + channels(shift, x), lambda x: x * channels(scale.abs(), x))
 
 
+def _normalize(layer: Normalize) -> Elementwise:
+    if any(values.shape[-2:].numel() > 1 for values in (layer.mean, layer.std)):
+        raise InputError("bounds cannot pass through a Normalize with more than one mean and std a channel")
+    return Elementwise(layer, lambda x: x / layer.std.abs())
+
+
 def _skip(_: nn.Module) -> None:
     """The identity in eval mode."""
 
@@ -93,7 +120,7 @@ _RULES: dict[type, Callable[[Any], Layer | None]] = {
     nn.Conv2d: _conv,
     nn.BatchNorm1d: _batch_norm,
     nn.BatchNorm2d: _batch_norm,
-    Normalize: lambda layer: Elementwise(layer, lambda x: x / layer.std.abs()),
+    Normalize: _normalize,
     nn.Flatten: lambda layer: Elementwise(layer, layer),
     nn.AvgPool2d: lambda layer: Affine(layer, layer),
     nn.AdaptiveAvgPool2d: lambda layer: Affine(layer, layer),

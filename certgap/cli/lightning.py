@@ -105,7 +105,8 @@ class _CLI(LightningCLI):
             raise InputError(
                 "set up the evaluation either under `evaluation` or among the trainer's callbacks, not both"
             )
-        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
+        wants_bar = settings["enable_progress_bar"] is not False and not settings["barebones"]
+        if wants_bar and not any(isinstance(callback, ProgressBar) for callback in given):
             extra.append(TQDMProgressBar())  # Lightning prefers Rich's if installed, whose redrawing slows small steps
         if self.subcommand != "fit":
             settings["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in given)

@@ -132,17 +132,17 @@ class _PairMax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         rows = torch.maximum(x[:, :, 0::2], x[:, :, 1::2])
-        result = torch.maximum(rows[..., 0::2], rows[..., 1::2])
-        ctx.save_for_backward(x, result)
-        return result
+        ctx.save_for_backward(x, rows)  # not the result, which an in-place ReLU may overwrite
+        return torch.maximum(rows[..., 0::2], rows[..., 1::2])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        x, result = ctx.saved_tensors
+        x, rows = ctx.saved_tensors
         # Doubled along the width, and laid out as `x` is, these give loops long enough to vectorise in any layout.
-        maxima, weights, spread = torch.empty_like(x[:, :, ::2]), torch.empty_like(x[:, :, ::2]), torch.empty_like(x)
+        maxima, weights, spread = torch.empty_like(rows), torch.empty_like(rows), torch.empty_like(x)
         for column in (0, 1):
-            maxima[..., column::2], weights[..., column::2] = result, gradient
+            torch.maximum(rows[..., 0::2], rows[..., 1::2], out=maxima[..., column::2])
+            weights[..., column::2] = gradient
         winners = torch.eq(x.unflatten(2, (-1, 2)), maxima[:, :, :, None], out=spread.unflatten(2, (-1, 2)))
         winners.mul_(weights[:, :, :, None])
         return spread

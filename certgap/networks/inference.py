@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from certgap.networks.fast_layers import channels_last
 from certgap.networks.hardware import keep_freed_memory
+from certgap.networks.normalize import Normalize
 from certgap.networks.profiling import agree, logits_of, profile
 from certgap.networks.rewrite import has_hooks, rewrite
 
@@ -65,20 +66,25 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, matmul
 def for_training(network: nn.Module, example: Tensor, matmuls: bool) -> Forward:
     """A faster way to train a network, which is now in eval mode.
 
-    A large batch runs in pieces, unless its images share statistics. The allocator would get larger activations from
+    A large batch runs in pieces, unless a layer keeps statistics. The allocator would get larger activations from
     the system at every step, and faulting their pages in takes longer than the arithmetic.
     """
     fast = speed_up(network, example, frozen=False, matmuls=matmuls)
-    if example.device.type != "cpu" or not fast.traced or any(isinstance(m, _NormBase) for m in network.modules()):
+    if example.device.type != "cpu" or not fast.traced or any(map(_keeps_statistics, network.modules())):
         return fast.forward
     piece = max(PIECE_BYTES // profile(network, example).activation_bytes, 16)
 
     def forward(images: Tensor) -> Tensor:
         if len(images) <= piece:
             return fast.forward(images)
-        return torch.cat([fast.forward(part) for part in images.chunk(-(-len(images) // piece))])
+        return torch.cat([fast.forward(part.clone()) for part in images.chunk(-(-len(images) // piece))])
 
     return forward
+
+
+def _keeps_statistics(layer: nn.Module) -> bool:
+    """Whether a training pass may pool its images, or update a state as spectral normalisation does."""
+    return isinstance(layer, _NormBase) or (type(layer) is not Normalize and bool(list(layer.buffers(recurse=False))))
 
 
 def _is_plain_sequence(network: nn.Module) -> bool:

@@ -111,6 +111,18 @@ def test_rows_in_windows_give_the_bounds_of_whole_rows(seed):
     torch.testing.assert_close(*bounds, rtol=0, atol=1e-12)
 
 
+def test_crown_reads_a_layers_geometry_as_pytorch_does():
+    def network():
+        torch.manual_seed(0)
+        body = [nn.Conv2d(1, 2, (3, 1)), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(2, 2, 3, 2), nn.ReLU()]
+        return nn.Sequential(*body, nn.Flatten(), nn.Linear(32, 3))
+
+    plain, edited, images = network(), network(), torch.rand(2, 1, 20, 20)
+    edited[0].kernel_size, edited[0].stride, edited[3].stride, edited[2] = (1, 3), 1, (2,), nn.MaxPool2d([2], [])
+    assert torch.equal(edited(images), plain(images))
+    assert torch.equal(Crown().certify(edited, images).radius, Crown().certify(plain, images).radius)
+
+
 @pytest.mark.parametrize("certifier", [IntervalBounds, Crown])
 def test_a_linear_network_gets_its_true_radius(certifier):
     images, labels = at_distances([0.4, -0.01, 1e-5])

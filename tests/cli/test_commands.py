@@ -108,6 +108,11 @@ def test_a_checkpoint_needs_only_data_and_evaluation_settings(cli, trained):
     assert "val/acr" in cli("validate", *trained)
 
 
+@pytest.mark.parametrize(("option", "shown"), [("--trainer.devices=1", True), ("--trainer.barebones=true", False)])
+def test_the_progress_bar_reaches_a_log_unless_it_is_off(option, shown, cli, trained):
+    assert ("Validation DataLoader" in cli("validate", *trained, option)) == shown
+
+
 def test_a_given_sigma_is_honoured(cli, trained):
     assert "trained with 0.5" in cli("test", "--model.sigma", "2.5e-1", *trained, *FEW_DRAWS, "--evaluation.attacks={}")
     assert summary()["settings"]["certifier"]["sigma"] == 0.25
@@ -203,6 +208,11 @@ def test_untrained_weights_are_refused(refused, mnist_root):
 def test_a_checkpoint_of_format_1_opens(cli, trained):
     cli("test", *trained, f"--ckpt_path={FIXTURE}", *FEW_DRAWS, "--evaluation.attacks={}")
     assert summary()["settings"]["certifier"]["sigma"] == 0.25 and summary()["metrics"]["accuracy"] == 1
+
+
+def test_the_collector_is_back_on_after_the_imports():
+    script = "import gc, certgap.cli\ntry: certgap.cli.main(['fit', '--help'])\nfinally: assert gc.isenabled()"
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
 
 
 def test_help_imports_nothing_heavy():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import spectral_norm
 
 from certgap.errors import InputError
 from certgap.networks import Network, fast_layers, lenet, winograd
@@ -108,7 +109,9 @@ def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
     torch.testing.assert_close(copy.deepcopy(fast).forward(images), network(before))
 
 
-@pytest.mark.parametrize(("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1)])
+@pytest.mark.parametrize(
+    ("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1), (spectral_norm(nn.Linear(10, 10)), 1)]
+)
 def test_the_training_rewrite_trains_the_original_weights_on_the_whole_batch(norm, passes, monkeypatch):
     monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
     network, images, seen = nn.Sequential(lenet(), norm).eval(), torch.randn(40, 1, 28, 28), []
@@ -118,6 +121,14 @@ def test_the_training_rewrite_trains_the_original_weights_on_the_whole_batch(nor
         F.cross_entropy(forward(images), torch.arange(40) % 10).backward()
     assert len(seen) == passes
     torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (network, twin)), rtol=1e-3, atol=1e-4)
+
+
+def test_layers_that_work_in_place_can_be_trained(monkeypatch):
+    monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
+    layers = [nn.ReLU(inplace=True), nn.Conv2d(2, 4, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Flatten()]
+    network, images = nn.Sequential(*layers), torch.randn(40, 2, 6, 6)
+    losses = [forward(images.clone()).sum() for forward in (for_training(network, images[:4], matmuls=True), network)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, network[1].weight) for loss in losses), rtol=1e-4, atol=1e-4)
 
 
 def test_a_wrong_rewrite_gives_way(monkeypatch):
