@@ -109,10 +109,18 @@ def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
     torch.testing.assert_close(copy.deepcopy(fast).forward(images), network(before))
 
 
+def test_the_training_rewrite_trains_the_original_weights():
+    network, images = lenet(), torch.randn(5, 1, 28, 28)
+    twin = copy.deepcopy(network)
+    speed_up(network, images, frozen=False).forward(images).square().sum().backward()
+    twin(images).square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (network, twin)), rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1), (spectral_norm(nn.Linear(10, 10)), 1)]
 )
-def test_the_training_rewrite_trains_the_original_weights_on_the_whole_batch(norm, passes, monkeypatch):
+def test_a_batch_runs_in_pieces_only_where_the_gradient_is_the_same(norm, passes, monkeypatch):
     monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
     network, images, seen = nn.Sequential(lenet(), norm).eval(), torch.randn(40, 1, 28, 28), []
     twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], matmuls=True)
