@@ -19,6 +19,11 @@ def channels_last(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).flatten(1).unflatten(1, (*images.shape[2:], -1)).permute(0, 3, 1, 2)
 
 
+def times(matrix: Tensor, batch: Tensor) -> Tensor:
+    """`matrix @ batch`, without the copies that `matmul` makes to turn it into one product."""
+    return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
+
+
 class ConvStandIn(nn.Module):
     """Computes what `conv` does, from `conv`'s own parameters, so that it can be trained as well."""
 
@@ -52,7 +57,7 @@ class ConvStandIn(nn.Module):
 def _sum_over_rows(weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Correlate `rows` (height, inputs, n) down its height with `weight` (outputs, kernel × inputs), by views."""
     windows = rows.flatten(0, 1).unfold(0, weight.shape[1], rows.shape[1]).mT
-    return torch.bmm(weight.expand(len(windows), -1, -1), windows), windows
+    return times(weight, windows), windows
 
 
 class _ThinProduct(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Graph rewrites that keep a network's function and make it faster. Callers check the result before they use it."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from certgap.networks import fast_layers as fast
-from certgap.networks import winograd
+from certgap.networks import fourier, winograd
 from certgap.networks.fused import FusedConv
 from certgap.networks.hardware import has_slow_matmul
 from certgap.networks.normalize import Normalize
@@ -84,6 +85,8 @@ class _Graph:
         self.module = fx.GraphModule(root, _Tracer().trace(root))
         with torch.no_grad():
             _Shapes(self.module).run(example.clone())
+        maps = [shape for node in self.module.graph.nodes if node.op != "get_attr" and (shape := node.meta["shape"])]
+        self.most_values = max(math.prod(shape) for shape in maps) // len(example)
 
     def layer(self, node: object) -> nn.Module | None:
         is_layer = isinstance(node, fx.Node) and node.op == "call_module"
@@ -198,11 +201,14 @@ class _Graph:
         if not square or conv.stride != (1, 1) or conv.dilation != (1, 1):
             return
         layer: fast.ConvStandIn
+        small = max(shape[1:]) <= winograd.SMALL_SIDE
         if conv.in_channels == 1 and conv.out_channels < 32 and 3 <= kernel <= 7 and outputs.numel() <= 32 * 32:
             layer = fast.ThinConv(conv)
+        elif small and self.most_values <= fourier.MOST_VALUES and fourier.saves_work(conv, shape[1:], outputs):
+            layer = fourier.FourierConv(conv, *shape[1:])
         elif not winograd.saves_work(conv, outputs):
             return
-        elif max(shape[1:]) <= winograd.SMALL_SIDE:
+        elif small:
             layer = winograd.SmallMapConv(conv, *shape[1:])
         else:
             layer = winograd.TiledConv(conv)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.networks.fast_layers import ConvStandIn
+from certgap.networks.fast_layers import ConvStandIn, times
 
 # Kernel size: (outputs along a tile's side, interpolation points). A complex point stands for a conjugate pair.
 # Points on the unit circle cost a few more products than real ones, and keep a large tile as exact as float32.
@@ -82,7 +82,8 @@ class SmallMapConv(TiledConv):
 
     def __init__(self, conv: nn.Conv2d, height: int, width: int) -> None:
         super().__init__(conv)
-        self.sides = [self._whole_side(side) for side in (height, width)]
+        self.down_in, self.down_out = self._whole_side(height)
+        self.across_in, _ = self._whole_side(width)
 
     def _whole_side(self, side: int) -> tuple[Tensor, Tensor]:
         """The matrices from a side's values to its (point, tile) pairs, and from those to its outputs."""
@@ -93,19 +94,17 @@ class SmallMapConv(TiledConv):
 
     def forward(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape
-        (down_in, down_out), (across_in, across_out), points = *self.sides, len(self.inputs)
-        x = _times(across_in, x.permute(2, 3, 0, 1).reshape(height, width, -1))
-        spectrum = _times(down_in, x.view(height, points, -1).transpose(0, 1))
+        points, positions = len(self.inputs), batch * self.conv.out_channels
+        x = times(self.across_in, x.permute(2, 3, 0, 1).reshape(height, width, -1))
+        spectrum = times(self.down_in, x.view(height, points, -1).transpose(0, 1))
         products = torch.bmm(spectrum.view(points**2, -1, channels), self.matrix())
-        x = _times(down_out, products.view(points, len(down_in), -1))
-        x = _times(across_out, x.transpose(0, 1).reshape(len(down_out), len(across_in), -1))
-        return self.finish(x.unflatten(2, (batch, -1)).permute(2, 3, 0, 1))
-
-
-def _times(matrix: Tensor, batch: Tensor) -> Tensor:
-    return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
+        x = times(self.down_out, products.view(points, len(self.down_in), -1))
+        x = times(self.outputs, x.view(points, -1, positions).transpose(0, 1))
+        x = x.view(len(self.down_out), -1, batch, self.conv.out_channels)
+        x = x[:, : width + 2 * self.padding - self.kernel + 1]
+        return self.finish(x.permute(2, 3, 0, 1))
 
 
 def _along_both_sides(matrix: Tensor, tiles: Tensor) -> Tensor:
     rows, side = matrix.shape
-    return _times(matrix, (matrix @ tiles.reshape(side, -1)).view(rows, side, -1))
+    return times(matrix, (matrix @ tiles.reshape(side, -1)).view(rows, side, -1))

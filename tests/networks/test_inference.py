@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
 from certgap.errors import InputError
-from certgap.networks import Network, fast_layers, lenet, winograd
+from certgap.networks import Network, fast_layers, fourier, lenet, winograd
 from certgap.networks.fast_layers import channels_last
 from certgap.networks.inference import for_training, speed_up
 from certgap.networks.modes import frozen_copy, true_float32
@@ -65,11 +65,15 @@ def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, 
 @pytest.mark.parametrize("size", [(12, 12), (7, 19)])
 @pytest.mark.parametrize(("kernel", "padding"), [(3, 0), (3, 1), (5, 0), (5, 2)])
 @pytest.mark.parametrize(
-    ("stand_in", "channels"), [(winograd.TiledConv, 3), (winograd.SmallMapConv, 3), (fast_layers.ThinConv, 1)]
+    ("stand_in", "channels"),
+    [(winograd.TiledConv, 3), (winograd.SmallMapConv, 3), (fourier.FourierConv, 3), (fast_layers.ThinConv, 1)],
 )
 def test_stand_ins_equal_the_convolution(stand_in, channels, kernel, padding, size):
     conv, images = nn.Conv2d(channels, 4, kernel, padding=padding), torch.randn(2, channels, *size, requires_grad=True)
-    ours, theirs = stand_in(conv, *size * (stand_in is winograd.SmallMapConv))(images), conv(images)
+    ours, theirs = (
+        stand_in(conv, *size * (stand_in in (winograd.SmallMapConv, fourier.FourierConv)))(images),
+        conv(images),
+    )
     weights, inputs = torch.randn_like(theirs), (images, *conv.parameters())
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
     torch.testing.assert_close(
