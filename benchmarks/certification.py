@@ -10,6 +10,7 @@ import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import common
 import numpy as np
@@ -22,6 +23,7 @@ from certgap.lightning_modules import GaussianNoiseModule
 from certgap.networks.modes import frozen_copy
 from certgap.networks.profiling import profile
 
+T = TypeVar("T")
 SELECTION = 100
 #: Certifies one image with so many draws, at a batch size.
 Peer = Callable[[Tensor, int, int], object]
@@ -60,18 +62,26 @@ def seconds_of(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def peer_rate(options: argparse.Namespace, name: str, batch_size: int | None) -> tuple[str, float]:
-    """Draws a second at a batch size, or at the best one."""
+def ready_peer(options: argparse.Namespace, name: str) -> tuple[Peer, Tensor]:
     network, data = common.load(options)
     selection = Selection.of(data.split("test"), options.images, None)
     images, network = selection.read(selection.indices)[0].to(common.device()), network.to(common.device())
-    certify = PEERS[name](network, options.sigma, network.spec["classes"], images.shape[1:])
-    if batch_size is None:
-        rates: dict[int, float] = {}
-        for size in options.batch_sizes:
+    return PEERS[name](network, options.sigma, network.spec["classes"], images.shape[1:]), images
+
+
+def best_batch_size(options: argparse.Namespace, name: str) -> int:
+    certify, images = ready_peer(options, name)
+    seconds = dict.fromkeys(options.batch_sizes, 0.0)
+    for trial in range(1 + options.trials):  # the first warms up
+        for size in seconds:
             draws = size * -(-options.trial_draws // size)
-            rates[size] = (draws + SELECTION) / min(seconds_of(certify, images[0], draws, size) for _ in range(2))
-        batch_size = max(rates, key=rates.__getitem__)
+            seconds[size] += bool(trial) * seconds_of(certify, images[0], draws, size) / (draws + SELECTION)
+    return min(seconds, key=seconds.__getitem__)
+
+
+def peer_rate(options: argparse.Namespace, name: str, batch_size: int) -> tuple[str, float]:
+    """Draws a second."""
+    certify, images = ready_peer(options, name)
     seconds = done = 0
     while done < len(images) and seconds < options.peer_seconds:
         seconds, done = seconds + seconds_of(certify, images[done], options.samples, batch_size), done + 1
@@ -92,9 +102,9 @@ def with_peak_memory(measure: Callable[..., tuple[str, float]], *arguments: obje
     return *measure(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def alone(*job: object) -> tuple[str, float, float]:
+def alone(work: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(with_peak_memory, *job).result()
+        return pool.submit(work, *arguments).result()
 
 
 def peak_share(options: argparse.Namespace) -> tuple[str, float]:
@@ -121,19 +131,35 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS)
     parser.add_argument("--batch_sizes", nargs="+", type=int, default=[16, 32, 64, 128, 256, 512])
     parser.add_argument("--usual_batch_size", type=int, default=1000, help="0 to leave it out")
+    parser.add_argument("--trials", type=int, default=3, help="of each batch size, in turns")
     parser.add_argument("--trial_draws", type=int, default=1000, help="for each trial of a batch size")
     parser.add_argument("--peer_seconds", type=float, default=float("inf"), help="a peer starts no image after this")
+    parser.add_argument("--repeats", type=int, default=1, help="the contenders take turns; the table has their means")
     options = parser.parse_args()
 
-    sizes = [None, options.usual_batch_size] if options.usual_batch_size else [None]
-    rows = [(name, *alone(peer_rate, options, name, size)) for name in options.peers for size in sizes]
-    best = max(row[2] for row in rows)
-    rows += [("certgap", *alone(our_rate, options, precision)) for precision in options.precisions]
-    note, share, _ = alone(peak_share, options)
-    common.show(
-        ["contender", "how", "draws a second", "over the best peer", "peak GiB", "% of peak"],
-        [[name, how, round(rate), rate / best, memory, 100 * rate * share] for name, how, rate, memory in rows],
-    )
+    usual = [options.usual_batch_size] if options.usual_batch_size else []
+    contenders = [
+        (name, peer_rate, options, name, size)
+        for name in options.peers
+        for size in (alone(best_batch_size, options, name), *usual)
+    ]
+    peers = len(contenders)
+    contenders += [("certgap", our_rate, options, precision) for precision in options.precisions]
+    rounds = [[alone(with_peak_memory, *job) for _, *job in contenders] for _ in range(options.repeats)]
+    rates, memory = np.array([[figures for _, *figures in results] for results in rounds]).T
+    means = rates.mean(1)
+    best = means[:peers].max()
+    note, share = alone(peak_share, options)
+    columns = {
+        "contender": [name for name, *_ in contenders],
+        "how": [how for how, *_ in rounds[-1]],
+        "draws a second": [round(mean) for mean in means],
+        "over the best peer": means / best,
+        "in its worst round": (rates / rates[:peers].max(0)).min(1),
+        "peak GiB": memory.max(1),
+        "% of peak": 100 * means * share,
+    }
+    common.show(list(columns), list(zip(*columns.values(), strict=True)))
     print(f"{note}\nThe job takes the best peer {options.images * (options.samples + SELECTION) / best:.0f} s.")
 
 
