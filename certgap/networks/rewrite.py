@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,11 @@ from certgap.networks.hardware import has_slow_matmul
 from certgap.networks.normalize import Normalize
 
 _CONVS = (nn.Conv2d, FusedConv, fast.ConvStandIn, fast.DenseLayer)
+#: Functions, methods and attributes that make no NaN of finite values, as a root or a logarithm may.
+_TAME = re.compile(
+    r"add|sub|mul|cat|relu6?|(hard)?(sigmoid|swish)|silu|gelu|mean|(adaptive_)?(avg|max)_pool2d|batch_norm|dropout"
+    r"|pad|flatten|view|reshape|permute|transpose|contiguous|chunk|split|size|getitem|getattr|floordiv"
+)
 
 
 def has_hooks(network: nn.Module) -> bool:
@@ -64,6 +70,9 @@ class _Shapes(fx.Interpreter):
     def run_node(self, node: fx.Node) -> object:
         result = super().run_node(node)
         node.meta["shape"] = getattr(result, "shape", None)
+        called = node.op in ("call_function", "call_method")
+        tame = not called or bool(_TAME.fullmatch(getattr(node.target, "__name__", str(node.target))))
+        node.meta["tame"] = tame and all(source.meta["tame"] for source in node.all_input_nodes)
         return result
 
 
@@ -237,7 +246,8 @@ class _Graph:
             (shortcut,) = set(node.next.all_input_nodes) - {node}
             if shortcut.meta["shape"] == node.meta["shape"] and self.is_spent(shortcut, node):
                 inputs, chain = [*inputs, shortcut], [node, node.next]
-        if relu := followed_by(_Relu):
+        # oneDNN's ReLU turns NaN into 0, which would hide it from the check of the logits.
+        if relu := followed_by(_Relu) and chain[-1].meta["tame"]:
             chain.append(chain[-1].next)
         self.put(chain[-1], FusedConv(conv, relu), *inputs)
         for fused in reversed(chain[:-1]):

@@ -113,6 +113,16 @@ def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
     torch.testing.assert_close(copy.deepcopy(fast).forward(images), network(before))
 
 
+@pytest.mark.parametrize(
+    "wiring", [lambda n, x, y: n.b((x + 9).sqrt()).relu(), lambda n, x, y: (n.b(y) + n.c((x + 9).log())).relu()]
+)
+@torch.no_grad()
+def test_a_fused_relu_hides_no_nan(wiring):
+    fast = speed_up(frozen_copy(Residual(wiring)), torch.randn(4, 2, 6, 6))
+    assert fast.method == "matmuls"
+    assert fast.forward(torch.full((1, 2, 6, 6), -10.0)).isnan().all()
+
+
 def test_the_training_rewrite_trains_the_original_weights():
     network, images = lenet(), torch.randn(5, 1, 28, 28)
     twin = copy.deepcopy(network)
