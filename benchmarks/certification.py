@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from certgap.certification import Smoothing
 from certgap.evaluation.selection import Selection
 from certgap.lightning_modules import GaussianNoiseModule
+from certgap.networks.hardware import keep_freed_memory
 from certgap.networks.modes import frozen_copy
 from certgap.networks.profiling import profile
 
@@ -63,6 +64,7 @@ def seconds_of(work: Callable[..., object], *arguments: object) -> float:
 
 
 def ready_peer(options: argparse.Namespace, name: str) -> tuple[Peer, Tensor]:
+    keep_freed_memory()  # as certgap does; else a peer's speed would depend on the batch sizes that it ran before
     network, data = common.load(options)
     selection = Selection.of(data.split("test"), options.images, None)
     images, network = selection.read(selection.indices)[0].to(common.device()), network.to(common.device())
