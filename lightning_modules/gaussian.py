@@ -60,8 +60,8 @@ class GaussianNoiseModule(CertifiedModule):
             example = batch[0][:4].to(self.device)
             noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
             with eval_mode(self.network):
-                matmuls = self.trainer.precision == "32-true"
-                self._fast = for_training(self.network, example + self.sigma * noise, matmuls)
+                bf16 = self.trainer.precision != "32-true"
+                self._fast = for_training(self.network, example + self.sigma * noise, bf16)
 
     def on_fit_end(self) -> None:
         self._fast = None

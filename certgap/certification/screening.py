@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from certgap.certification.sampling import Sampler
 from certgap.certification.victim import against_rival
-from certgap.networks.inference import Forward, speed_up
-from certgap.networks.modes import frozen_copy
+from certgap.networks.inference import Forward
 
 #: The share of clear draws that are run in float32 all the same.
 AUDIT = 0.01
@@ -17,22 +16,6 @@ AUDIT = 0.01
 
 class ScreeningFailed(Exception):
     """bf16 erred by more than its threshold, so its clear calls cannot be trusted either."""
-
-
-def in_bf16(network: nn.Module, example: Tensor) -> Forward | None:
-    """A bf16 version of a frozen network, from float32 images to float32 logits, if the network can run so."""
-    fast = speed_up(frozen_copy(network), example, matmuls=False)
-    fast.module.to(torch.bfloat16)  # after the rewrites, so that batch norm is folded in float32
-
-    def forward(images: Tensor) -> Tensor:
-        return fast.forward(images.bfloat16()).float()
-
-    try:
-        with torch.no_grad():
-            forward(example)
-    except RuntimeError:
-        return None
-    return forward
 
 
 @dataclass(frozen=True)

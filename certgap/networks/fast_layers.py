@@ -1,15 +1,18 @@
-"""Faster ways to compute a convolution or a pooling on a CPU. All are differentiable.
+"""Faster ways to compute a convolution on a CPU. All are differentiable.
 
 Each takes and returns a logical (batch, channel, height, width) tensor, in whichever memory layout suits it.
 Elementwise operations keep that layout, so two such layers in a row copy nothing between them.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from certgap.networks.pooling import PairMaxPool
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -33,7 +36,8 @@ class ConvStandIn(nn.Module):
         self.kernel, self.padding = conv.kernel_size[0], int(conv.padding[0])
         #: A max pooling that follows. It commutes with the bias, which then has a quarter of the values to shift.
         self.pool: PairMaxPool | None = None
-        self._frozen: Tensor | None = None
+        self._frozen: Tensor | None
+        self.register_buffer("_frozen", None)
 
     def arrange(self, weight: Tensor) -> Tensor:
         raise NotImplementedError
@@ -57,6 +61,8 @@ class ConvStandIn(nn.Module):
 def _sum_over_rows(weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Correlate `rows` (height, inputs, n) down its height with `weight` (outputs, kernel × inputs), by views."""
     windows = rows.flatten(0, 1).unfold(0, weight.shape[1], rows.shape[1]).mT
+    if windows.dtype != torch.float32:  # only MKL reads overlapping matrices; oneDNN would make a far slower copy
+        windows = windows.contiguous()
     return times(weight, windows), windows
 
 
@@ -103,7 +109,7 @@ class ThinConv(ConvStandIn):
 class DenseLayer(nn.Module):
     """A frozen convolution on a tiny map, as one matrix that skips the taps which only meet padding."""
 
-    def __init__(self, conv: nn.Conv2d, shape: torch.Size) -> None:
+    def __init__(self, conv: nn.Conv2d, shape: torch.Size, pack: Callable[[nn.Linear], nn.Module]) -> None:
         super().__init__()
         channels, height, width = shape
         # Convolving a one-hot position with one-hot taps tells which tap links each pair of positions.
@@ -111,53 +117,13 @@ class DenseLayer(nn.Module):
         taps = torch.eye(math.prod(conv.kernel_size)).view(-1, 1, *conv.kernel_size)
         links = F.conv2d(positions, taps, None, conv.stride, conv.padding, conv.dilation)
         self.shape = (*links.shape[2:], conv.out_channels)
-        weight = torch.einsum("pkq,oik->piqo", links.flatten(2), conv.weight.detach().flatten(2))
-        self.weight = weight.reshape(height * width * channels, -1)
+        weight = torch.einsum("pkq,oik->qopi", links.flatten(2), conv.weight.detach().flatten(2))
+        linear = nn.Linear(height * width * channels, math.prod(self.shape), device="meta")
         bias = torch.zeros(conv.out_channels) if conv.bias is None else conv.bias.detach()
-        self.bias = bias.repeat(links[0, 0].numel())
+        linear.weight = nn.Parameter(weight.reshape_as(linear.weight), requires_grad=False)
+        linear.bias = nn.Parameter(bias.repeat(links[0, 0].numel()), requires_grad=False)
+        self.linear = pack(linear)
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = torch.addmm(self.bias, x.permute(0, 2, 3, 1).flatten(1), self.weight)
+        flat = self.linear(x.permute(0, 2, 3, 1).flatten(1))
         return flat.unflatten(1, self.shape).permute(0, 3, 1, 2)
-
-
-class LinearAsConv(nn.Module):
-    """A frozen linear layer through the convolution library, for processors on which that is the faster one."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.linear = linear
-
-    def forward(self, x: Tensor) -> Tensor:
-        pixels = x[None, :, None].permute(0, 3, 1, 2)
-        return F.conv2d(pixels, self.linear.weight[..., None, None], self.linear.bias)[0, :, :, 0].T
-
-
-class _PairMax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        rows = torch.maximum(x[:, :, 0::2], x[:, :, 1::2])
-        ctx.save_for_backward(x, rows)  # not the result, which an in-place ReLU may overwrite
-        return torch.maximum(rows[..., 0::2], rows[..., 1::2])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        x, rows = ctx.saved_tensors
-        # Doubled along the width, and laid out as `x` is, these give loops long enough to vectorise in any layout.
-        maxima, weights, spread = torch.empty_like(rows), torch.empty_like(rows), torch.empty_like(x)
-        for column in (0, 1):
-            torch.maximum(rows[..., 0::2], rows[..., 1::2], out=maxima[..., column::2])
-            weights[..., column::2] = gradient
-        winners = torch.eq(x.unflatten(2, (-1, 2)), maxima[:, :, :, None], out=spread.unflatten(2, (-1, 2)))
-        winners.mul_(weights[:, :, :, None])
-        return spread
-
-
-class PairMaxPool(nn.Module):
-    """2×2 max pooling of a map with even sides, without the indices that PyTorch's always works out.
-
-    Equal maxima each receive the whole gradient, so it is meant for noisy inputs, where they are rare.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _PairMax.apply(x)

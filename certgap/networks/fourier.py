@@ -56,11 +56,11 @@ class FourierConv(ConvStandIn):
             outputs.append(_waves(length, -torch.arange(side + 2 * self.padding - self.kernel + 1)) / length)
         half = len(inputs[0]) // 2
         # Subscripts: frequencies p and q, positions h and w, and parts r (out) and s (in).
-        self.down_in = torch.einsum("phr->prh", _real(inputs[0][:half])[..., 0]).flatten(0, 1)
-        self.across_in = torch.einsum("qwrs->qrsw", _real(inputs[1])).reshape(-1, 2 * width)
+        self.down_in = nn.Buffer(torch.einsum("phr->prh", _real(inputs[0][:half])[..., 0]).flatten(0, 1))
+        self.across_in = nn.Buffer(torch.einsum("qwrs->qrsw", _real(inputs[1])).reshape(-1, 2 * width))
         self.filters = _real(torch.kron(filters[0][:half], filters[1]))
-        self.across_out = torch.einsum("qwrs->rwqs", _real(outputs[1])).reshape(-1, len(self.across_in))
-        self.down_out = torch.einsum("phs->hps", _real(2 * outputs[0][:half])[..., 0, :]).flatten(1)
+        self.across_out = nn.Buffer(torch.einsum("qwrs->rwqs", _real(outputs[1])).reshape(-1, len(self.across_in)))
+        self.down_out = nn.Buffer(torch.einsum("phs->hps", _real(2 * outputs[0][:half])[..., 0, :]).flatten(1))
 
     def arrange(self, weight: Tensor) -> Tensor:
         blocks = torch.einsum("fkrs,oik->frosi", self.filters, weight.flatten(2))

@@ -1,4 +1,4 @@
-"""A frozen convolution, a residual sum and a ReLU as one oneDNN call, with the weights laid out for it once.
+"""Frozen layers as one oneDNN call each, with the weights laid out for it once.
 
 These are the operators that `torch.compile` would choose, without the wait for the compiler.
 """
@@ -9,26 +9,51 @@ from torch import Tensor, nn
 from certgap.networks.hardware import has_bf16
 
 
-class FusedConv(nn.Module):
-    """`conv(x) + shortcut`, then a ReLU if `relu` is set. The result may overwrite the shortcut."""
-
-    def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
+class _Packed(nn.Module):
+    def __init__(self) -> None:
         super().__init__()
-        self.conv, self.relu = conv, relu
-        self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         self._packed: dict[torch.dtype, Tensor] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """Packed weights cannot be copied or pickled."""
         return super().__getstate__() | {"_packed": {}}
 
+    @staticmethod
+    def applies(x: Tensor) -> bool:
+        return not torch.is_grad_enabled() and (x.dtype == torch.float32 or has_bf16(x.device))
+
+
+class PackedLinear(_Packed):
+    """A linear layer, for processors on which oneDNN's matrix products are faster than MKL's."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.applies(x):
+            return self.linear(x)
+        if x.dtype not in self._packed:
+            rows = x.shape[:-1].numel()
+            self._packed = {x.dtype: torch.ops.mkldnn._reorder_linear_weight(self.linear.weight.contiguous(), rows)}
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed[x.dtype], self.linear.bias, "none", [], "")
+
+
+class FusedConv(_Packed):
+    """`conv(x) + shortcut`, then a ReLU if `relu` is set. The result may overwrite the shortcut."""
+
+    def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
+        super().__init__()
+        self.conv, self.relu = conv, relu
+        self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
+
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        if torch.is_grad_enabled() or not (x.dtype == torch.float32 or has_bf16(x.device)):
+        if not self.applies(x):
             result = self.conv(x) if shortcut is None else self.conv(x).add_(shortcut)
             return result.relu_() if self.relu else result
         ops = torch.ops.mkldnn
         if x.dtype not in self._packed:
-            self._packed[x.dtype] = ops._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)
+            self._packed = {x.dtype: ops._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)}
         arguments = (x, self._packed[x.dtype], self.conv.bias, *self.geometry)
         if shortcut is None:
             return ops._convolution_pointwise(*arguments, "relu" if self.relu else "none", [], "")

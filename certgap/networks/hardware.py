@@ -11,6 +11,11 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
+def has_matrix_unit() -> bool:
+    """Whether bf16 products are so fast (AMX) that passes over memory cost more than the products which they save."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
 def has_slow_matmul() -> bool:
     """Whether float32 matrix products run far below convolutions: MKL does not use AVX-512 on AMD processors."""
     features = torch.cpu.get_capabilities()

@@ -26,7 +26,7 @@ class FastNetwork:
     method: str
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.module(images if self.method == "plain" else channels_last(images))
+        return self.module(channels_last(images) if self.method == "channels_last" else images)
 
     @property
     def traced(self) -> bool:
@@ -35,22 +35,23 @@ class FastNetwork:
 
 
 @torch.no_grad()
-def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, matmuls: bool = True) -> FastNetwork:
+def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, bf16: bool = False) -> FastNetwork:
     """The first of several ever plainer variants of a network in eval mode that gives its logits on `example`.
 
     With `frozen`, `network` must be our own copy. Without, it is left as it is, and the result trains it.
+    `bf16` chooses the rewrites that pay in that precision; the caller converts the result.
     """
     keep_freed_memory()
     reference = logits_of(network, example)
 
     methods = ["channels_last"]
     if not has_hooks(network) and (frozen or _is_plain_sequence(network)):
-        methods = ["matmuls"] * (matmuls and example.device.type == "cpu") + ["folded", *methods]
+        methods = ["matmuls"] * (example.device.type == "cpu" and (frozen or not bf16)) + ["folded", *methods]
     for method in methods:
         try:
             module = network
             if method != "channels_last":
-                module = rewrite(network, example[:2], frozen=frozen, matmuls=method == "matmuls")
+                module = rewrite(network, example[:2], frozen=frozen, matmuls=method == "matmuls", bf16=bf16)
             for conv in module.modules() if frozen else ():
                 if isinstance(conv, nn.Conv2d):
                     conv.to(memory_format=torch.channels_last)
@@ -63,13 +64,13 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, matmul
     return FastNetwork(network, "plain")
 
 
-def for_training(network: nn.Module, example: Tensor, matmuls: bool) -> Forward:
+def for_training(network: nn.Module, example: Tensor, bf16: bool) -> Forward:
     """A faster way to train a network, which is now in eval mode.
 
     A large batch runs in pieces, unless a layer keeps statistics. The allocator would get larger activations from
     the system at every step, and faulting their pages in takes longer than the arithmetic.
     """
-    fast = speed_up(network, example, frozen=False, matmuls=matmuls)
+    fast = speed_up(network, example, frozen=False, bf16=bf16)
     if example.device.type != "cpu" or not fast.traced or any(map(_keeps_statistics, network.modules())):
         return fast.forward
     piece = max(PIECE_BYTES // profile(network, example).activation_bytes, 16)

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from certgap.networks import fast_layers as fast
-from certgap.networks import fourier, winograd
-from certgap.networks.fused import FusedConv
-from certgap.networks.hardware import has_slow_matmul
+from certgap.networks import fourier, pooling, winograd
+from certgap.networks.fused import FusedConv, PackedLinear
+from certgap.networks.hardware import has_matrix_unit, has_slow_matmul
 from certgap.networks.normalize import Normalize
 
 _CONVS = (nn.Conv2d, FusedConv, fast.ConvStandIn, fast.DenseLayer)
@@ -30,14 +30,15 @@ def has_hooks(network: nn.Module) -> bool:
     return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
 
 
-def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool) -> fx.GraphModule:
+def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool, bf16: bool) -> fx.GraphModule:
     """A faster graph of `network` for inputs shaped like `example`. It shares layers, and changes none.
 
     Args:
         network: A network that torch.fx can trace; any other raises.
         example: A batch of inputs.
         frozen: The weights stay as they are, so they may be folded and rearranged.
-        matmuls: Allow convolutions as float32 matrix products on the CPU.
+        matmuls: Allow convolutions as matrix products on the CPU.
+        bf16: The graph is meant to be run in bf16, where other rewrites pay.
     """
     graph = _Graph(network, example)
     steps: list[Callable[[fx.Node], None]] = [graph.allow_any_layout, graph.pool_before_relu]
@@ -45,10 +46,10 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
         steps += [graph.fold_batch_norm, graph.work_in_place]
     if example.device.type == "cpu":
         steps.append(graph.replace_pool)
-        if matmuls and not has_slow_matmul():
-            steps += [lambda node: graph.replace_conv(node, frozen), graph.pool_before_bias]
-        elif matmuls and frozen:
-            steps.append(graph.replace_linear)
+        if matmuls and frozen:
+            steps += [graph.replace_tiny_conv, graph.replace_linear]
+        if matmuls and not (has_matrix_unit() if bf16 else has_slow_matmul()):
+            steps += [lambda node: graph.replace_conv(node, frozen, bf16), graph.pool_before_bias]
         if frozen and torch.backends.mkldnn.is_available():
             steps.append(graph.fuse_conv)
     for node in list(graph.module.graph.nodes)[::-1]:  # backward, so that what fed a check is unused by its turn
@@ -56,9 +57,29 @@ def rewrite(network: nn.Module, example: Tensor, *, frozen: bool, matmuls: bool)
     for step in steps:
         for node in graph.module.graph.nodes:  # which skips the nodes that a step erases
             step(node)
+    graph.lay_out_input()
     graph.module.delete_all_unused_submodules()
     graph.module.recompile()
     return graph.module
+
+
+def entrance(module: fx.GraphModule) -> fx.Node:
+    """The images, after their normalisation if that comes first."""
+    images = next(iter(module.graph.nodes))
+    first, *others = images.users
+    normalises = first.op == "call_module" and type(module.get_submodule(str(first.target))) is Normalize
+    return first if normalises and not others else images
+
+
+def insert_after(node: fx.Node, function: Callable[[Tensor], Tensor]) -> None:
+    """Pass a node's result through `function` before anything reads it."""
+    with node.graph.inserting_after(node):
+        new = node.graph.call_function(function, (node,))
+    node.replace_all_uses_with(new, lambda reader: reader is not new)
+
+
+def _packed(linear: nn.Linear) -> nn.Module:
+    return PackedLinear(linear) if has_slow_matmul() and linear.weight.numel() >= 1 << 15 else linear
 
 
 class _Tracer(fx.Tracer):
@@ -129,6 +150,10 @@ class _Graph:
             return
         self.module.graph.erase_node(node)
 
+    def lay_out_input(self) -> None:
+        """Change to channels-last only after the normalisation, which does not vectorise over three channels."""
+        insert_after(entrance(self.module), fast.channels_last)
+
     def allow_any_layout(self, node: fx.Node) -> None:
         if node.op == "call_method" and node.target == "view":
             node.target = "reshape"
@@ -183,29 +208,34 @@ class _Graph:
     def replace_pool(self, node: fx.Node) -> None:
         if pool := self.pool_of(node):
             shape = node.all_input_nodes[0].meta["shape"]
-            pairs = all(value in (2, (2, 2)) for value in (pool.kernel_size, pool.stride))
-            if pairs and (pool.padding, pool.dilation, len(shape)) == (0, 1, 4) and shape[2] % 2 == shape[3] % 2 == 0:
-                self.put(node, fast.PairMaxPool())
+            if len(shape) != 4 or shape[2] % 2 or shape[3] % 2 or pool.ceil_mode:
+                return
+            found = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
+            for kind, wanted in ((pooling.PairMaxPool, (2, 2, 0, 1)), (pooling.StemMaxPool, (3, 2, 1, 1))):
+                if all(value in (size, (size, size)) for value, size in zip(found, wanted, strict=True)):
+                    self.put(node, kind())
 
     def replace_linear(self, node: fx.Node) -> None:
-        linear = self.layer(node)
-        if type(linear) is nn.Linear and len(node.meta["shape"]) == 2 and linear.weight.numel() >= 1 << 15:
-            self.put(node, fast.LinearAsConv(linear))
+        if type(linear := self.layer(node)) is nn.Linear:
+            self.put(node, _packed(linear), *node.all_input_nodes)
 
-    def replace_conv(self, node: fx.Node, frozen: bool) -> None:
+    def plain_conv(self, node: fx.Node) -> nn.Conv2d | None:
         conv = self.layer(node)
-        if (
-            type(conv) is not nn.Conv2d
-            or conv.groups > 1
-            or conv.padding_mode != "zeros"
-            or len(node.meta["shape"]) != 4
-        ):
+        if type(conv) is nn.Conv2d and (conv.groups, conv.padding_mode, len(node.meta["shape"])) == (1, "zeros", 4):
+            return conv
+        return None
+
+    def replace_tiny_conv(self, node: fx.Node) -> None:
+        if conv := self.plain_conv(node):
+            shape = node.all_input_nodes[0].meta["shape"][1:]
+            if shape[1:].numel() < math.prod(conv.kernel_size) and node.meta["shape"][2:].numel() <= 4:
+                self.put(node, fast.DenseLayer(conv, shape, _packed))
+
+    def replace_conv(self, node: fx.Node, frozen: bool, bf16: bool) -> None:
+        if not (conv := self.plain_conv(node)):
             return
         shape = node.all_input_nodes[0].meta["shape"][1:]
         kernel, outputs = conv.kernel_size[0], node.meta["shape"][2:]
-        if frozen and shape[1:].numel() < kernel * conv.kernel_size[1] and outputs.numel() <= 4:
-            self.put(node, fast.DenseLayer(conv, shape))
-            return
         square = conv.kernel_size[1] == kernel and isinstance(conv.padding, tuple) and len(set(conv.padding)) == 1
         if not square or conv.stride != (1, 1) or conv.dilation != (1, 1):
             return
@@ -215,7 +245,7 @@ class _Graph:
             layer = fast.ThinConv(conv)
         elif small and self.most_values <= fourier.MOST_VALUES and fourier.saves_work(conv, shape[1:], outputs):
             layer = fourier.FourierConv(conv, *shape[1:])
-        elif not winograd.saves_work(conv, outputs):
+        elif bf16 or not winograd.saves_work(conv, outputs):  # its transforms would magnify bf16's rounding
             return
         elif small:
             layer = winograd.SmallMapConv(conv, *shape[1:])
@@ -228,7 +258,7 @@ class _Graph:
     def pool_before_bias(self, node: fx.Node) -> None:
         source, pool = self.private_input(node), self.layer(node)
         conv = self.layer(source)
-        if source and isinstance(conv, fast.ConvStandIn) and conv.pool is None and type(pool) is fast.PairMaxPool:
+        if source and isinstance(conv, fast.ConvStandIn) and conv.pool is None and type(pool) is pooling.PairMaxPool:
             conv.pool, source.meta["shape"] = pool, node.meta["shape"]
             node.replace_all_uses_with(source)
             self.module.graph.erase_node(node)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
 from certgap.errors import InputError
-from certgap.networks import Network, fast_layers, fourier, lenet, winograd
+from certgap.networks import Network, fast_layers, fourier, lenet, pooling, winograd
 from certgap.networks.fast_layers import channels_last
 from certgap.networks.inference import for_training, speed_up
 from certgap.networks.modes import frozen_copy, true_float32
@@ -137,7 +137,7 @@ def test_the_training_rewrite_trains_the_original_weights():
 def test_a_batch_runs_in_pieces_only_where_the_gradient_is_the_same(norm, passes, monkeypatch):
     monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
     network, images, seen = nn.Sequential(lenet(), norm).eval(), torch.randn(40, 1, 28, 28), []
-    twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], matmuls=True)
+    twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], bf16=False)
     network.train()[0].fc2.register_forward_hook(lambda *_: seen.append(1))
     for forward in (fast, twin):
         F.cross_entropy(forward(images), torch.arange(40) % 10).backward()
@@ -149,12 +149,12 @@ def test_layers_that_work_in_place_can_be_trained(monkeypatch):
     monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
     layers = [nn.ReLU(inplace=True), nn.Conv2d(2, 4, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Flatten()]
     network, images = nn.Sequential(*layers), torch.randn(40, 2, 6, 6)
-    losses = [forward(images.clone()).sum() for forward in (for_training(network, images[:4], matmuls=True), network)]
+    losses = [forward(images.clone()).sum() for forward in (for_training(network, images[:4], bf16=False), network)]
     torch.testing.assert_close(*(torch.autograd.grad(loss, network[1].weight) for loss in losses), rtol=1e-4, atol=1e-4)
 
 
 def test_a_wrong_rewrite_gives_way(monkeypatch):
-    monkeypatch.setattr(fast_layers.PairMaxPool, "forward", lambda self, x: F.avg_pool2d(x, 2))
+    monkeypatch.setattr(pooling.PairMaxPool, "forward", lambda self, x: F.avg_pool2d(x, 2))
     assert speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28)).method == "channels_last"
 
 
