@@ -1,17 +1,20 @@
 """Screening: vote in bf16, and ask float32 about every close call."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from certgap.certification.base import derive_seed
 from certgap.certification.sampling import Sampler
 from certgap.certification.victim import against_rival
 from certgap.networks.inference import Forward
 
 #: The share of clear draws that are run in float32 all the same.
 AUDIT = 0.01
+PILOT_DRAWS = 64
 
 
 class ScreeningFailed(Exception):
@@ -31,21 +34,41 @@ class Screen:
     @classmethod
     @torch.no_grad()
     def calibrate(
-        cls, sampler: Sampler, rough: Forward, images: Tensor, sigma: float, draws: int, seed: int
-    ) -> "Screen":
-        """Fix the threshold at twice the largest error of the margin, on draws that are never counted."""
-        seen: list[tuple[Tensor, Tensor]] = []
+        cls, sampler: Sampler, rough: Forward, images: Tensor, sigma: float, draws: int, seed: int, most_close: float
+    ) -> "Screen | None":
+        """Fix the threshold at twice the largest error of the margin, on draws that are never counted.
 
-        def measure(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
-            exact = sampler.run(sampler.network.forward, noisy.clone())
-            classes, margins = _top_two(sampler.run(rough, noisy))
-            seen.append((margins, (margins - against_rival(exact, classes)).abs()))
-            return classes, exact.isfinite().all()
+        Rounded weights shift each logit by much the same amount on all inputs. A pilot measures that shift, which is
+        then taken off. The result is None once the share of close calls is above `most_close`.
+        """
 
-        sampler.count_votes(images, sigma, -(-draws // len(images)), seed, measure, sampler.chunk)
-        margins, errors = (torch.cat(parts) for parts in zip(*seen, strict=True))
-        threshold = 2 * float(errors.nan_to_num(math.inf, math.inf).max())
-        return cls(sampler, rough, threshold, 1 - float((margins > threshold).float().mean()))
+        def compare(draws: int, stage: str, digest: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+            seen: list[Tensor] = []
+
+            def measure(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
+                exact = sampler.run(sampler.network.forward, noisy.clone())
+                seen.append(digest(sampler.run(rough, noisy), exact))
+                return exact.argmax(1), exact.isfinite().all()
+
+            each = -(-draws // len(images))
+            sampler.count_votes(images, sigma, each, derive_seed(seed, stage), measure, sampler.chunk)
+            return torch.cat(seen)
+
+        pilot = compare(PILOT_DRAWS, "pilot", lambda *logits: torch.stack(logits, 1))
+        # Sorted, since threads finish in any order, and the order of a sum changes its last bits.
+        shift = (pilot[:, 0] - pilot[:, 1]).nan_to_num(0, 0, 0).sort(0).values.mean(0)
+
+        def judge(logits: Tensor, exact: Tensor) -> Tensor:
+            classes, margins = _top_two(logits - shift)
+            return torch.stack([margins, (margins - against_rival(exact, classes)).abs()], 1)
+
+        def screen(judged: Tensor) -> "Screen | None":
+            margins, errors = judged.T
+            threshold = 2 * float(errors.nan_to_num(math.inf, math.inf).max())
+            close = 1 - float((margins > threshold).float().mean())
+            return cls(sampler, lambda noisy: rough(noisy) - shift, threshold, close) if close <= most_close else None
+
+        return screen(judge(*pilot.unbind(1))) and screen(compare(draws, "threshold", judge))
 
     def __call__(self, noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         classes, margins = _top_two(self.sampler.run(self.rough, noisy))
