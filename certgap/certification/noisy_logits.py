@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgap.certification.sampling import Sampler
+from certgap.certification.sampling import Sampler, even_size
 from certgap.geometry import each
 from certgap.networks.profiling import check_finite
 
@@ -54,7 +54,7 @@ class NoisyLogits(torch.autograd.Function):
             logits[start:stop] = sampler.run(sampler.network.forward, noisy(numbers))
 
         logits = points.new_empty(len(windows), sampler.classes)
-        for _ in sampler.map(work, len(windows), _even_pieces(len(windows), sampler.chunk)):
+        for _ in sampler.map(work, len(windows), even_size(len(windows), sampler.chunk, 2)):
             pass
         check_finite(logits.isfinite().all())
         ctx.replay = (points, sampler, noisy, replayed)
@@ -86,12 +86,6 @@ class NoisyLogits(torch.autograd.Function):
             return part // draws, sampler.run(gradient, part)
 
         total = torch.zeros_like(points)
-        for owners, gradients in sampler.map(work, len(numbers), _even_pieces(len(numbers), sampler.chunk)):
+        for owners, gradients in sampler.map(work, len(numbers), even_size(len(numbers), sampler.chunk, 2)):
             total.index_add_(0, owners, gradients)
         return total * each(scale, total), None, None, None, None
-
-
-def _even_pieces(total: int, chunk: int) -> int:
-    """A piece size that gives two workers equal shares. In multiples of 8, since each new size costs a kernel."""
-    pieces = 2 * -(-total // (2 * chunk))
-    return min(max(8 * -(-total // (8 * max(pieces, 1))), 16), chunk)

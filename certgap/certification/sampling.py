@@ -1,5 +1,6 @@
 """The sampling loop behind certification, the judge and every attack."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,15 @@ from certgap.networks.profiling import check_finite
 T = TypeVar("T")
 #: From a block of noisy images and its generator to their classes, and whether all logits were finite.
 Voter = Callable[[Tensor, torch.Generator], tuple[Tensor, Tensor]]
+
+
+def even_size(total: int, most: int, multiple: int = 1) -> int:
+    """The size, up to `most`, of about equal pieces of `total`, as many as a multiple of `multiple`.
+
+    It goes in steps of 8, since each new size costs a kernel.
+    """
+    pieces = multiple * max(math.ceil(total / (most * multiple)), 1)
+    return min(max(8 * math.ceil(total / (8 * pieces)), 16), most)
 
 
 class Sampler:
@@ -62,31 +72,36 @@ class Sampler:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
-    def run(self, forward: Forward, inputs: Tensor) -> Tensor:
-        """`forward` on any number of inputs. A chunk that overflows a GPU's memory is halved from then on."""
+    def run(self, forward: Forward, inputs: Tensor, bf16: bool = False) -> Tensor:
+        """`forward` on any number of inputs. A chunk that overflows a GPU's memory is halved from then on.
+
+        In bf16, a CPU's cache holds twice the chunk.
+        """
         while True:
+            most = self._fits * (2 if bf16 and self.device.type == "cpu" else 1)
             try:
-                return (
-                    forward(inputs)
-                    if len(inputs) <= self._fits
-                    else torch.cat([*map(forward, inputs.split(self._fits))])
-                )
+                if len(inputs) <= most:
+                    return forward(inputs)
+                return torch.cat([*map(forward, inputs.split(even_size(len(inputs), most)))])
             except torch.OutOfMemoryError:
                 if self._fits == 1:
                     raise
                 self._fits = max(min(self._fits, len(inputs)) // 2, 1)
 
-    def voter(self, forward: Forward) -> Voter:
+    def voter(self, forward: Forward, bf16: bool = False) -> Voter:
         """Votes by the argmax of `forward`."""
 
         def vote(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
-            logits = self.run(forward, noisy)
+            logits = self.run(forward, noisy, bf16)
             return logits.argmax(1), logits.isfinite().all()
 
         return vote
 
     def count_votes(self, points: Tensor, sigma: float, draws: int, seed: int, voter: Voter, block: int) -> Tensor:
-        """Each point's votes for each class, from `draws` independent float32 normals, made `block` at a time."""
+        """Each point's votes for each class, from `draws` independent float32 normals, made up to `block` at a time."""
+        total = len(points) * draws
+        if self.device.type == "cpu":  # threads then finish together; the noise must not depend on their number
+            block = even_size(total, block, 4)
 
         @torch.no_grad()
         def work(start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -101,7 +116,7 @@ class Sampler:
 
         counts = torch.zeros(len(points) * self.classes, dtype=torch.long, device=self.device)
         all_finite, ones = torch.ones((), dtype=torch.bool, device=self.device), counts.new_ones(block)
-        for cells, finite in self.map(work, len(points) * draws, block):
+        for cells, finite in self.map(work, total, block):
             counts.index_add_(0, cells, ones[: len(cells)])
             all_finite &= finite
         check_finite(all_finite)

@@ -47,7 +47,7 @@ class Screen:
 
             def measure(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
                 exact = sampler.run(sampler.network.forward, noisy.clone())
-                seen.append(digest(sampler.run(rough, noisy), exact))
+                seen.append(digest(sampler.run(rough, noisy, bf16=True), exact))
                 return exact.argmax(1), exact.isfinite().all()
 
             each = -(-draws // len(images))
@@ -71,7 +71,7 @@ class Screen:
         return screen(judge(*pilot.unbind(1))) and screen(compare(draws, "threshold", judge))
 
     def __call__(self, noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        classes, margins = _top_two(self.sampler.run(self.rough, noisy))
+        classes, margins = _top_two(self.sampler.run(self.rough, noisy, bf16=True))
         audited = torch.rand(len(noisy), generator=generator, device=noisy.device) < AUDIT
         rows = (~(margins > self.threshold) | audited).nonzero()[:, 0]
         if not len(rows):

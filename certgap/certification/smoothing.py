@@ -25,7 +25,7 @@ Precision = Literal["auto", "float32", "screened", "bf16"]
 #: The multiply-adds of certifying one group on a CPU: a few seconds, which is what a killed run loses.
 GROUP_WORK = 1.2e11
 #: The share of close calls beyond which screening saves too little; bf16 takes over half of float32's time.
-MOST_CLOSE = 0.35
+MOST_CLOSE = 0.3
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,10 @@ class SmoothedModel(CertifiedModel):
         self._exact = self.sampler.voter(self.sampler.network.forward)
         self.voter: Voter = self._exact
         # Noise comes in blocks of several chunks, which gives screening's close calls a batch of their own.
-        wanted = max((1 << 19) // example[0].numel(), 16)
-        self.block = self.sampler.chunk * min(max(wanted // self.sampler.chunk, 1), 8)
+        wanted = max((1 << 20) // example[0].numel(), 16)
+        self.block = self.sampler.chunk * min(max(wanted // self.sampler.chunk, 1), 16)
         if rough and settings.precision == "bf16":
-            self.voter, self.execution["precision"] = self.sampler.voter(rough), "bf16"
+            self.voter, self.execution["precision"] = self.sampler.voter(rough, bf16=True), "bf16"
         elif rough:
             draws = min(max(job.images * settings.samples // 200, 256), 4096)
             seed, most_close = derive_seed(job.seed, "screen"), 1.0 if settings.precision == "screened" else MOST_CLOSE
