@@ -1,7 +1,6 @@
 """Screening: vote in bf16, and ask float32 about every close call."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,37 +37,24 @@ class Screen:
     ) -> "Screen | None":
         """Fix the threshold at twice the largest error of the margin, on draws that are never counted.
 
-        Rounded weights shift each logit by much the same amount on all inputs. A pilot measures that shift, which is
-        then taken off. The result is None once the share of close calls is above `most_close`.
+        The result is None if the share of close calls is above `most_close`, which a short pilot may already show.
         """
+        seen: list[tuple[Tensor, Tensor]] = []
 
-        def compare(draws: int, stage: str, digest: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-            seen: list[Tensor] = []
+        def measure(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
+            exact = sampler.run(sampler.network.forward, noisy.clone())
+            classes, margins = _top_two(sampler.run(rough, noisy, bf16=True))
+            seen.append((margins, (margins - against_rival(exact, classes)).abs()))
+            return classes, exact.isfinite().all()
 
-            def measure(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
-                exact = sampler.run(sampler.network.forward, noisy.clone())
-                seen.append(digest(sampler.run(rough, noisy, bf16=True), exact))
-                return exact.argmax(1), exact.isfinite().all()
-
-            each = -(-draws // len(images))
+        for stage, count in (("pilot", PILOT_DRAWS), ("rest", draws - PILOT_DRAWS)):
+            each = -(-count // len(images))
             sampler.count_votes(images, sigma, each, derive_seed(seed, stage), measure, sampler.chunk)
-            return torch.cat(seen)
-
-        pilot = compare(PILOT_DRAWS, "pilot", lambda *logits: torch.stack(logits, 1))
-        # Sorted, since threads finish in any order, and the order of a sum changes its last bits.
-        shift = (pilot[:, 0] - pilot[:, 1]).nan_to_num(0, 0, 0).sort(0).values.mean(0)
-
-        def judge(logits: Tensor, exact: Tensor) -> Tensor:
-            classes, margins = _top_two(logits - shift)
-            return torch.stack([margins, (margins - against_rival(exact, classes)).abs()], 1)
-
-        def screen(judged: Tensor) -> "Screen | None":
-            margins, errors = judged.T
+            margins, errors = (torch.cat(parts) for parts in zip(*seen, strict=True))
             threshold = 2 * float(errors.nan_to_num(math.inf, math.inf).max())
-            close = 1 - float((margins > threshold).float().mean())
-            return cls(sampler, lambda noisy: rough(noisy) - shift, threshold, close) if close <= most_close else None
-
-        return screen(judge(*pilot.unbind(1))) and screen(compare(draws, "threshold", judge))
+            if (close_share := 1 - float((margins > threshold).float().mean())) > most_close:
+                return None
+        return cls(sampler, rough, threshold, close_share)
 
     def __call__(self, noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         classes, margins = _top_two(self.sampler.run(self.rough, noisy, bf16=True))

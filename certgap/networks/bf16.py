@@ -1,19 +1,22 @@
-"""A frozen network in bf16, but for the two ends, where float32 costs little and spares much of the error."""
+"""A frozen network in bf16, with as little error as its speed allows."""
 
 import torch
 from torch import Tensor, fx, nn
 
-from certgap.networks.fused import PackedLinear
+from certgap.networks.fused import FusedConv, PackedLinear
 from certgap.networks.inference import Forward, speed_up
 from certgap.networks.modes import frozen_copy
 from certgap.networks.rewrite import entrance, insert_after
 
 
+@torch.no_grad()
 def in_bf16(network: nn.Module, example: Tensor) -> Forward | None:
     """A bf16 version of a frozen network, from float32 images to float32 logits, if the network can run so."""
     fast = speed_up(frozen_copy(network), example, bf16=True)  # first, so that batch norm is folded in float32
-    if isinstance(fast.module, fx.GraphModule) and fast.traced:
-        _lower_middle(fast.module)
+    if fast.traced and isinstance(fast.module, fx.GraphModule):
+        for conv, (means, steadiness) in _inputs_of_convs(fast.module, example).items():
+            _round_without_drift(conv, means, steadiness)
+        _convert_middle(fast.module)
     else:
         fast.module.bfloat16()
 
@@ -21,11 +24,42 @@ def in_bf16(network: nn.Module, example: Tensor) -> Forward | None:
         return fast.forward(images if fast.traced else images.bfloat16()).float()
 
     try:
-        with torch.no_grad():
-            forward(example.clone())
+        forward(example.clone())
     except RuntimeError:
         return None
     return forward
+
+
+def _inputs_of_convs(module: nn.Module, example: Tensor) -> dict[nn.Conv2d, tuple[Tensor, Tensor]]:
+    """Each convolution's mean input by channel, and the steady share of the input's power along those means."""
+    found = {}
+
+    def measure(layer: FusedConv, inputs: tuple[Tensor, ...]) -> None:
+        means = inputs[0].mean((0, 2, 3))
+        along = inputs[0].movedim(1, -1) @ means
+        found[layer.conv] = means, along.mean().square() / along.square().mean()
+
+    layers = [layer for layer in module.modules() if isinstance(layer, FusedConv) and layer.conv.groups == 1]
+    hooks = [layer.register_forward_pre_hook(measure) for layer in layers]
+    module(example.clone())
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+def _round_without_drift(conv: nn.Conv2d, means: Tensor, steadiness: Tensor) -> None:
+    """Nudge the weights so that, on the mean input, their rounding errors cancel each other's and the bias's.
+
+    Such a drift is the same at every pixel, so no pooling averages it out. It is about half of a ResNet's error.
+    """
+    weight = conv.weight.movedim(1, -1)
+    exact, direction = weight.flatten(1), means.repeat(weight.shape[1:3].numel())
+    goal = 0.0 if conv.bias is None else steadiness * (conv.bias - conv.bias.bfloat16())
+    nudged = exact.clone()
+    for step in (1.0, 0.7, 0.5):  # rounding is a staircase, on which full steps would not settle
+        drift = (nudged.bfloat16() - exact) @ direction
+        nudged.addr_(((goal - drift) / direction.square().sum()).nan_to_num(0, 0, 0), direction, alpha=step)
+    conv.weight = nn.Parameter(nudged.view_as(weight).movedim(-1, 1), requires_grad=False)
 
 
 def _to_bf16(x: Tensor) -> Tensor:
@@ -36,8 +70,8 @@ def _to_float32(x: Tensor) -> Tensor:
     return x.float()
 
 
-def _lower_middle(module: fx.GraphModule) -> None:
-    """Convert all but the normalisation and a last linear layer, unless that is all the network has."""
+def _convert_middle(module: fx.GraphModule) -> None:
+    """Convert all but the normalisation and a last linear layer, unless that layer is the whole network."""
     first, last = entrance(module), module.graph.output_node().all_input_nodes[0]
     ends = [first] if first.op == "call_module" else []
     if last.op == "call_module" and type(head := module.get_submodule(str(last.target))) in (nn.Linear, PackedLinear):
@@ -46,10 +80,9 @@ def _lower_middle(module: fx.GraphModule) -> None:
             insert_after(features, _to_float32)
             ends.append(last)
     insert_after(first, _to_bf16)
-    # Copies, since the middle may share these layers' weights.
-    kept = [frozen_copy(module.get_submodule(str(node.target))) for node in ends]
+    copies = [frozen_copy(module.get_submodule(str(node.target))) for node in ends]  # the middle may use them too
     module.bfloat16()
-    for node, layer in zip(ends, kept, strict=True):
+    for node, layer in zip(ends, copies, strict=True):
         node.target = f"float32_{node.name}"
         module.add_module(node.target, layer)
     module.delete_all_unused_submodules()

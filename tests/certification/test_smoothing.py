@@ -101,6 +101,13 @@ def test_screening_is_the_default_for_long_jobs_where_bf16_is_native(monkeypatch
     assert Smoothing(100, sigma=0.5).bind(network, job).execution["precision"] == "float32"
 
 
+def test_screening_gives_way_where_most_calls_are_close(monkeypatch):
+    monkeypatch.setattr("certgap.certification.smoothing.has_bf16", lambda device: True)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(784, 1500), nn.ReLU(), nn.Linear(1500, 10), nn.Softplus())
+    network[3].bias.data += 3000
+    assert Smoothing(sigma=0.5).bind(network, Job(torch.rand(2, 1, 28, 28), 2)).execution["precision"] == "float32"
+
+
 def test_votes_do_not_depend_on_threads():
     network, images, found = lenet5(), torch.rand(3, 1, 28, 28), []
     network[-1].bias.data -= network(images).mean(0).detach()

@@ -62,6 +62,30 @@ def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, 
     assert (gradients[0] - gradients[1]).norm() < 1e-2 * gradients[1].norm()
 
 
+@pytest.mark.parametrize(
+    ("slow_matmul", "bf16", "kinds"),
+    [(False, False, "ThinConv FourierConv"), (True, False, "FusedConv PackedLinear"), (True, True, "FourierConv")],
+)
+def test_lenet_gets_the_layers_that_suit_the_processor(slow_matmul, bf16, kinds, monkeypatch):
+    monkeypatch.setattr("certgap.networks.rewrite.has_slow_matmul", lambda: slow_matmul)
+    monkeypatch.setattr("certgap.networks.rewrite.has_matrix_unit", lambda: False)
+    fast = speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28), bf16=bf16)
+    assert {type(layer).__name__ for layer in fast.module.modules()} >= set(kinds.split())
+
+
+@pytest.mark.parametrize("size", [(2, 2), (8, 14)])
+def test_the_stem_pooling_equals_pytorchs(size):
+    images = torch.randn(2, 3, *size)
+    images[0, 0, 1, 1] = torch.nan
+    torch.testing.assert_close(pooling.StemMaxPool()(images), F.max_pool2d(images, 3, 2, 1), equal_nan=True)
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(4, 1), (6, 0), (7, 6)])
+def test_the_fourier_convolution_takes_any_kernel(kernel, padding):
+    conv, images = nn.Conv2d(3, 4, kernel, padding=padding), torch.randn(2, 3, 9, 12)
+    torch.testing.assert_close(fourier.FourierConv(conv, 9, 12)(images), conv(images), rtol=0, atol=2e-5)
+
+
 @pytest.mark.parametrize("size", [(12, 12), (7, 19)])
 @pytest.mark.parametrize(("kernel", "padding"), [(3, 0), (3, 1), (5, 0), (5, 2)])
 @pytest.mark.parametrize(
