@@ -54,7 +54,7 @@ class ConvStandIn(nn.Module):
             result = self.pool(result)
         if self.conv.bias is None:
             return result
-        bias = self.conv.bias.view(-1, 1, 1)
+        bias = self.conv.bias.view(-1, 1, 1).to(result.dtype)
         return result + bias if result.requires_grad else result.add_(bias)
 
 
@@ -101,9 +101,11 @@ class ThinConv(ConvStandIn):
         return weight[:, 0]
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x[:, 0].permute(1, 2, 0)
+        x, weight = x[:, 0].permute(1, 2, 0), self.matrix()
+        if torch.is_autocast_enabled("cpu"):  # which does not reach the backward pass
+            x, weight = (part.to(torch.get_autocast_dtype("cpu")) for part in (x, weight))
         x = F.pad(x, (0, 0, *[self.padding] * 4)) if self.padding else x.contiguous()
-        return self.finish(_ThinProduct.apply(x, self.matrix()).permute(3, 1, 0, 2))
+        return self.finish(_ThinProduct.apply(x, weight).permute(3, 1, 0, 2))
 
 
 class DenseLayer(nn.Module):

@@ -39,14 +39,14 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, bf16: 
     """The first of several ever plainer variants of a network in eval mode that gives its logits on `example`.
 
     With `frozen`, `network` must be our own copy. Without, it is left as it is, and the result trains it.
-    `bf16` chooses the rewrites that pay in that precision; the caller converts the result.
+    `bf16` chooses the rewrites that pay in that precision; the caller converts the result, or uses autocast.
     """
     keep_freed_memory()
     reference = logits_of(network, example)
 
     methods = ["channels_last"]
     if not has_hooks(network) and (frozen or _is_plain_sequence(network)):
-        methods = ["matmuls"] * (example.device.type == "cpu" and (frozen or not bf16)) + ["folded", *methods]
+        methods = ["matmuls"] * (example.device.type == "cpu") + ["folded", *methods]
     for method in methods:
         try:
             module = network

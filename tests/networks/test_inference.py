@@ -155,6 +155,16 @@ def test_the_training_rewrite_trains_the_original_weights():
     torch.testing.assert_close(*([p.grad for p in n.parameters()] for n in (network, twin)), rtol=1e-3, atol=1e-4)
 
 
+def test_the_training_rewrite_works_under_autocast():
+    network, images, labels = lenet(), torch.randn(32, 1, 28, 28, requires_grad=True), torch.arange(32) % 10
+    fast, inputs = for_training(network, images[:4].detach(), bf16=True), (images, *network.parameters())
+    with torch.autocast("cpu"):
+        loss = F.cross_entropy(fast(images), labels)
+    exact = torch.autograd.grad(F.cross_entropy(network(images), labels), inputs)
+    for ours, theirs in zip(torch.autograd.grad(loss, inputs), exact, strict=True):
+        assert ours.dtype == torch.float32 and F.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.97
+
+
 @pytest.mark.parametrize(
     ("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1), (spectral_norm(nn.Linear(10, 10)), 1)]
 )
