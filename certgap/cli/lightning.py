@@ -107,7 +107,7 @@ class _CLI(LightningCLI):
             )
         wants_bar = settings["enable_progress_bar"] is not False and not settings["barebones"]
         if wants_bar and not any(isinstance(callback, ProgressBar) for callback in given):
-            extra.append(TQDMProgressBar())  # Lightning prefers Rich's if installed, whose redrawing slows small steps
+            extra.append(TQDMProgressBar(refresh_rate=5))  # redrawing slows small steps; Rich's, the default, more so
         if self.subcommand != "fit":
             settings["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in given)
         else:
