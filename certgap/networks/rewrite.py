@@ -18,9 +18,10 @@ from certgap.networks.hardware import has_matrix_unit, has_slow_matmul
 from certgap.networks.normalize import Normalize
 
 _CONVS = (nn.Conv2d, FusedConv, fast.ConvStandIn, fast.DenseLayer)
-#: Functions, methods and attributes that make no NaN of finite values, as a root or a logarithm may.
+#: Layers and functions that make no NaN of finite values, as a root or a logarithm may. No case, and no underscores.
 _TAME = re.compile(
-    r"add|sub|mul|cat|relu6?|(hard)?(sigmoid|swish)|silu|gelu|mean|(adaptive_)?(avg|max)_pool2d|batch_norm|dropout"
+    r"conv2d|linear|normalize|batchnorm([12]d)?|(adaptive)?(avg|max)pool2d|dropout(2d)?|identity"
+    r"|relu6?|(hard)?(sigmoid|swish)|silu|gelu|add|sub|mul|cat|mean"
     r"|pad|flatten|view|reshape|permute|transpose|contiguous|chunk|split|size|getitem|getattr|floordiv"
 )
 
@@ -91,8 +92,9 @@ class _Shapes(fx.Interpreter):
     def run_node(self, node: fx.Node) -> object:
         result = super().run_node(node)
         node.meta["shape"] = getattr(result, "shape", None)
-        called = node.op in ("call_function", "call_method")
-        tame = not called or bool(_TAME.fullmatch(getattr(node.target, "__name__", str(node.target))))
+        called = type(self.fetch_attr(str(node.target))) if node.op == "call_module" else node.target
+        name = getattr(called, "__name__", str(called)).lower().replace("_", "")
+        tame = not node.op.startswith("call") or bool(_TAME.fullmatch(name))
         node.meta["tame"] = tame and all(source.meta["tame"] for source in node.all_input_nodes)
         return result
 

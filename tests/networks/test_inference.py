@@ -138,11 +138,16 @@ def test_a_fused_sum_overwrites_nothing_that_is_still_needed(wiring):
 
 
 @pytest.mark.parametrize(
-    "wiring", [lambda n, x, y: n.b((x + 9).sqrt()).relu(), lambda n, x, y: (n.b(y) + n.c((x + 9).log())).relu()]
+    "network",
+    [
+        Residual(lambda n, x, y: n.b((x + 9).sqrt()).relu()),
+        Residual(lambda n, x, y: (n.b(y) + n.c((x + 9).log())).relu()),
+        nn.Sequential(nn.LPPool2d(3, 2), nn.Conv2d(2, 2, 3), nn.ReLU(), nn.Flatten()),
+    ],
 )
 @torch.no_grad()
-def test_a_fused_relu_hides_no_nan(wiring):
-    fast = speed_up(frozen_copy(Residual(wiring)), torch.randn(4, 2, 6, 6))
+def test_a_fused_relu_hides_no_nan(network):
+    fast = speed_up(frozen_copy(network), torch.rand(4, 2, 6, 6))
     assert fast.method == "matmuls"
     assert fast.forward(torch.full((1, 2, 6, 6), -10.0)).isnan().all()
 
