@@ -67,7 +67,7 @@ def _sum_over_rows(weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _ThinProduct(torch.autograd.Function):
-    """Correlates (height, width, batch) with (outputs, kernel, kernel), to (height, outputs, width, batch)."""
+    """Correlates (height, width, batch) with (outputs, kernel, kernel), to (height, outputs, width × batch)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -76,17 +76,18 @@ class _ThinProduct(torch.autograd.Function):
         shifted = torch.stack([x[:, shift : shift + width] for shift in range(kernel)], 1)
         result, windows = _sum_over_rows(weight.flatten(1), shifted.flatten(2))
         ctx.save_for_backward(weight, windows)
-        return result.unflatten(2, (width, -1))
+        ctx.sizes = len(result), width, x.shape[2]
+        return result  # not a view of it, which an in-place layer could not overwrite
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, rows: Tensor) -> tuple[Tensor | None, Tensor | None]:
         weight, windows = ctx.saved_tensors
-        kernel, (height, _, width, batch) = weight.shape[1], gradient.shape
-        rows, for_input, for_weight = gradient.flatten(2), None, None
+        kernel, (height, width, batch) = weight.shape[1], ctx.sizes
+        for_input = for_weight = None
         if ctx.needs_input_grad[0]:
             padded = F.pad(rows, (0, 0, 0, 0, kernel - 1, kernel - 1))
             shifted, _ = _sum_over_rows(weight.flip(1).permute(2, 1, 0).flatten(1), padded)
-            for_input = gradient.new_zeros(height + kernel - 1, width + kernel - 1, batch)
+            for_input = rows.new_zeros(height + kernel - 1, width + kernel - 1, batch)
             for shift in range(kernel):
                 for_input[:, shift : shift + width] += shifted[:, shift].view(-1, width, batch)
         if ctx.needs_input_grad[1]:
@@ -105,7 +106,7 @@ class ThinConv(ConvStandIn):
         if torch.is_autocast_enabled("cpu"):  # which does not reach the backward pass
             x, weight = (part.to(torch.get_autocast_dtype("cpu")) for part in (x, weight))
         x = F.pad(x, (0, 0, *[self.padding] * 4)) if self.padding else x.contiguous()
-        return self.finish(_ThinProduct.apply(x, weight).permute(3, 1, 0, 2))
+        return self.finish(_ThinProduct.apply(x, weight).unflatten(2, (-1, x.shape[2])).permute(3, 1, 0, 2))
 
 
 class DenseLayer(nn.Module):

@@ -17,21 +17,19 @@ class _PairMax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         x, rows = ctx.saved_tensors
-        # Doubled along the width, and laid out as `x` is, these give loops long enough to vectorise in any layout.
-        maxima, weights, spread = torch.empty_like(rows), torch.empty_like(rows), torch.empty_like(x)
-        for column in (0, 1):
-            torch.maximum(rows[..., 0::2], rows[..., 1::2], out=maxima[..., column::2])
-            weights[..., column::2] = gradient
-        winners = torch.eq(x.unflatten(2, (-1, 2)), maxima[:, :, :, None], out=spread.unflatten(2, (-1, 2)))
-        winners.mul_(weights[:, :, :, None])
-        return spread
+        return _to_winners(_to_winners(gradient.mT, rows.mT).mT, x)
+
+
+def _to_winners(gradient: Tensor, x: Tensor) -> Tensor:
+    """Give the gradient of each pair of rows to the larger one, or to the first of two equals."""
+    spread = torch.empty_like(x)
+    first = torch.ge(x[:, :, 0::2], x[:, :, 1::2], out=spread[:, :, 0::2]).mul_(gradient)
+    torch.sub(gradient, first, out=spread[:, :, 1::2])
+    return spread
 
 
 class PairMaxPool(nn.Module):
-    """2×2 max pooling of a map with even sides.
-
-    Equal maxima each receive the whole gradient, so it is meant for noisy inputs, where they are rare.
-    """
+    """2×2 max pooling of a map with even sides."""
 
     def forward(self, x: Tensor) -> Tensor:
         return _PairMax.apply(x)

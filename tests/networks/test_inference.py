@@ -192,6 +192,23 @@ def test_layers_that_work_in_place_can_be_trained(monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(loss, network[1].weight) for loss in losses), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.Conv2d(1, 4, 3, bias=False), nn.ReLU(inplace=True)],
+        [nn.Conv2d(1, 4, 3, padding=4), nn.MaxPool2d(2)],
+        [nn.Conv2d(1, 4, 3), nn.Upsample(scale_factor=2), nn.MaxPool2d(2)],
+    ],
+    ids=["in place", "ties in the padding", "ties everywhere"],
+)
+def test_unusual_layers_keep_their_gradients(layers, monkeypatch):
+    monkeypatch.setattr("certgap.networks.rewrite.has_slow_matmul", lambda: False)
+    network, images = nn.Sequential(*layers, nn.Flatten()), torch.randn(4, 1, 8, 8)
+    losses = [forward(images).square().sum() for forward in (for_training(network, images, bf16=False), network)]
+    ours, theirs = (torch.autograd.grad(loss, list(network.parameters())) for loss in losses)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
+
+
 def test_a_wrong_rewrite_gives_way(monkeypatch):
     monkeypatch.setattr(pooling.PairMaxPool, "forward", lambda self, x: F.avg_pool2d(x, 2))
     assert speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28)).method == "channels_last"
