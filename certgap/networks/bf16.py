@@ -25,7 +25,7 @@ def in_bf16(network: nn.Module, example: Tensor) -> Forward | None:
 
     try:
         forward(example.clone())
-    except RuntimeError:
+    except Exception:  # the user's code may refuse bf16 in any way
         return None
     return forward
 

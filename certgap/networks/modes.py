@@ -10,10 +10,11 @@ from torch import nn
 from certgap.errors import InputError, one_line
 
 
+@torch.no_grad()
 def frozen_copy(network: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     """A copy in eval mode that takes no gradients. The user's own module is never run or changed."""
     try:
-        return copy.deepcopy(network).to(dtype).eval().requires_grad_(False)
+        return nn.Module.requires_grad_(copy.deepcopy(network).to(dtype).eval(), False)  # TorchScript hides the method
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"certgap works on a copy of the network, and copy.deepcopy failed: {one_line(error)}"

@@ -108,6 +108,21 @@ def test_screening_gives_way_where_most_calls_are_close(monkeypatch):
     assert Smoothing(sigma=0.5).bind(network, Job(torch.rand(2, 1, 28, 28), 2)).execution["precision"] == "float32"
 
 
+class ThroughNumpy(nn.Sequential):
+    def forward(self, x):
+        return super().forward(torch.from_numpy(x.numpy()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("wrap", [ThroughNumpy, torch.jit.script])
+def test_unusual_networks_are_certified_by_default(wrap, monkeypatch):
+    monkeypatch.setattr("certgap.certification.smoothing.has_bf16", lambda device: True)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(784, 1500), nn.ReLU(), nn.Linear(1500, 10))
+    images, certifier = torch.rand(1, 1, 28, 28), Smoothing(4096, sigma=0.5)
+    votes = [certifier.certify(model, images).votes for model in (wrap(network), network)]
+    assert (votes[0] - votes[1]).abs().max() <= 1
+
+
 def test_votes_do_not_depend_on_threads():
     network, images, found = lenet5(), torch.rand(3, 1, 28, 28), []
     network[-1].bias.data -= network(images).mean(0).detach()
