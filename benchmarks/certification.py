@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=10_000)
     parser.add_argument("--precisions", nargs="+", default=["auto"], choices=["auto", "float32", "screened", "bf16"])
     parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS)
-    parser.add_argument("--batch_sizes", nargs="+", type=int, default=[16, 32, 64, 128, 256, 512])
+    parser.add_argument("--batch_sizes", nargs="+", type=int, default=[4, 8, 16, 32, 64, 128, 256, 512])
     parser.add_argument("--usual_batch_size", type=int, default=1000, help="0 to leave it out")
     parser.add_argument("--trials", type=int, default=3, help="of each batch size, in turns")
     parser.add_argument("--trial_draws", type=int, default=1000, help="for each trial of a batch size")
@@ -162,7 +162,8 @@ def main() -> None:
         "% of peak": 100 * means * share,
     }
     common.show(list(columns), list(zip(*columns.values(), strict=True)))
-    print(f"{note}\nThe job takes the best peer {options.images * (options.samples + SELECTION) / best:.0f} s.")
+    print(f"{note}\nNo contender compiles, so no cache is warm.")
+    print(f"The job takes the best peer {options.images * (options.samples + SELECTION) / best:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from torch import nn
 from certgap.cli import main as certgap
 from certgap.datamodules import MNISTDataModule
 from certgap.networks import Network
+from certgap.networks.hardware import keep_freed_memory
 
 SIGMA, BATCH, SGD = 0.5, 64, {"lr": 0.01, "momentum": 0.9}
 #: Our module and its settings, and the toolbox's class and its names for the same settings.
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=59_000 // BATCH, help="an epoch; by default a whole one")
     parser.add_argument("--seeds", type=int, default=1, help="the two take turns; the table has their means")
     options = parser.parse_args()
+    keep_freed_memory()  # for the toolbox as for certgap
     test = MNISTDataModule(options.root).split("test")
     noisy, rows = test.pixels / 255 + SIGMA * torch.randn(test.pixels.shape), []
     for method in options.methods:
