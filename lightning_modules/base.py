@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from certgap.errors import InputError
 from certgap.lightning_modules import checkpoint as checkpoints
 from certgap.networks import Network
 from certgap.networks.modes import eval_mode
-from certgap.networks.profiling import logits_of
+from certgap.networks.profiling import has_narrow_conv, logits_of
 from certgap.networks.weights import check_fits
 
 
@@ -43,7 +44,7 @@ class CertifiedModule(LightningModule, ABC):
         # Checkpoints hold plain types only, so that they load without running code.
         self.save_hyperparameters(ignore=["network", "optimizer", "lr_scheduler"])
         self.hparams.update({key: value.item() for key, value in self.hparams.items() if hasattr(value, "item")})
-        self.network, self._classes = network, 0
+        self.network, self._classes, self._needs_float32 = network, 0, False
         self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
 
     @abstractmethod
@@ -65,7 +66,8 @@ class CertifiedModule(LightningModule, ABC):
         images, labels = batch[:2]
         self._check(images, labels, first=batch_idx == 0)
         # Schedules are functions of the step, which Lightning restores, so they resume with no state of their own.
-        terms = self.losses(images, labels, self.global_step / self._total_steps)
+        with torch.autocast("cpu", enabled=False) if self._needs_float32 else nullcontext():
+            terms = self.losses(images, labels, self.global_step / self._total_steps)
         if not terms["loss"].isfinite() and self.trainer.precision != "16-mixed":  # its scaler skips such steps
             raise InputError(f"the training loss is not finite at step {self.global_step}; lower the learning rate")
         every = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
@@ -84,6 +86,7 @@ class CertifiedModule(LightningModule, ABC):
         if not self._classes:
             with eval_mode(self.network), torch.no_grad():
                 self._classes = logits_of(self.network, images[:2]).shape[1]
+                self._needs_float32 = has_narrow_conv(self.network, images[:2])
         if ((labels < 0) | (labels >= self._classes)).any():
             span = f"{int(labels.min())} to {int(labels.max())}"
             raise InputError(f"labels from {span} are out of range for a network of {self._classes} classes")

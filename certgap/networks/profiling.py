@@ -90,6 +90,24 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
     )
 
 
+@torch.no_grad()
+def has_narrow_conv(network: nn.Module, example: Tensor) -> bool:
+    """Whether a padded convolution meets a map narrower than its stride.
+
+    In bf16 on a CPU, PyTorch 2.14 fills part of such a layer's weight gradient from uninitialised memory.
+    """
+    found = []
+
+    def look(conv: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
+        found.append(bool(inputs) and conv.padding != (0, 0) and inputs[0].shape[-1] < conv.stride[1])
+
+    hooks = [layer.register_forward_pre_hook(look) for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    network(example.clone())
+    for hook in hooks:
+        hook.remove()
+    return any(found)
+
+
 def agree(logits: Tensor, reference: Tensor) -> bool:
     """Equal up to the rounding that another order of float32 sums brings."""
     spread = (reference.amax(1) - reference.amin(1)).max()
