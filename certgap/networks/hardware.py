@@ -3,23 +3,26 @@
 import torch
 
 
+def _avx512_with(feature: str) -> bool:
+    """Whether the processor has a feature, and PyTorch uses its AVX-512, which `ATEN_CPU_CAPABILITY` may forbid."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get(feature))
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether bf16 arithmetic is native, and so faster than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    features = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return device.type == "cpu" and (_avx512_with("avx512_bf16") or has_matrix_unit())
 
 
 def has_matrix_unit() -> bool:
     """Whether bf16 products are so fast (AMX) that passes over memory cost more than the products which they save."""
-    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return _avx512_with("amx_bf16")
 
 
 def has_slow_matmul() -> bool:
     """Whether float32 matrix products run far below convolutions: MKL does not use AVX-512 on AMD processors."""
-    features = torch.cpu.get_capabilities()
-    return torch.backends.mkl.is_available() and bool(features.get("avx512_f") and features.get("sse4a"))
+    return torch.backends.mkl.is_available() and _avx512_with("sse4a")
 
 
 def keep_freed_memory() -> None:
