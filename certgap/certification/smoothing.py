@@ -24,8 +24,9 @@ from certgap.networks.profiling import profile
 Precision = Literal["auto", "float32", "screened", "bf16"]
 #: The multiply-adds of certifying one group on a CPU: a few seconds, which is what a killed run loses.
 GROUP_WORK = 1.2e11
-#: The share of close calls beyond which screening saves too little; bf16 takes over half of float32's time.
-MOST_CLOSE = 0.3
+#: The shares of close calls beyond which screening saves too little. bf16 saves about 45% of the time of most
+#: networks, and 20% to 30% of a light one's.
+MOST_CLOSE, MOST_CLOSE_IF_LIGHT = 0.3, 0.15
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class SmoothedModel(CertifiedModel):
             self.voter, self.execution["precision"] = self.sampler.voter(rough, bf16=True), "bf16"
         elif rough:
             draws = min(max(job.images * settings.samples // 200, 256), 4096)
-            seed, most_close = derive_seed(job.seed, "screen"), 1.0 if settings.precision == "screened" else MOST_CLOSE
+            paying = MOST_CLOSE_IF_LIGHT if self.profile.light else MOST_CLOSE
+            seed, most_close = derive_seed(job.seed, "screen"), 1.0 if settings.precision == "screened" else paying
             with self.sampler.threads():
                 found = Screen.calibrate(self.sampler, rough, job.sample, sigma, draws, seed, most_close)
             if found:

@@ -20,6 +20,8 @@ class Profile:
     weight_bytes: int
     #: The output looks like a softmax's. Votes do not care; gradients need its logarithm.
     probabilities: bool
+    #: It has depthwise convolutions or layer norms, and so spends much of its time outside dense products.
+    light: bool
 
     def chunk(self, device: torch.device) -> int:
         """Images a pass: few enough that activations stay in the cache, and enough to pay for the fixed costs."""
@@ -87,6 +89,9 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
         activation_bytes=4 * max(sizes) // len(example),
         weight_bytes=4 * weights,
         probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()),
+        light=any(
+            isinstance(m, nn.LayerNorm) or (isinstance(m, nn.Conv2d) and m.groups == m.in_channels > 1) for m in watched
+        ),
     )
 
 

@@ -250,6 +250,14 @@ def test_a_network_that_is_no_classifier_is_refused(after, cause):
         profile(frozen_copy(Wrapped(after)), torch.rand(4, 1, 4, 4))
 
 
+@pytest.mark.parametrize(
+    ("layer", "light"),
+    [(nn.Conv2d(4, 4, 3, groups=2), False), (nn.Conv2d(4, 4, 3, groups=4), True), (nn.LayerNorm(5), True)],
+)
+def test_networks_on_which_bf16_saves_less_are_known(layer, light):
+    assert profile(nn.Sequential(layer, nn.Flatten()), torch.rand(4, 4, 5, 5)).light == light
+
+
 def test_lower_precision_is_switched_off_and_back_on():
     before = torch.backends.cudnn.conv.fp32_precision
     with torch.autocast("cpu"), true_float32(torch.device("cpu")):
