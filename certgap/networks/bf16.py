@@ -6,6 +6,7 @@ from torch import Tensor, fx, nn
 from certgap.networks.fused import FusedConv, PackedLinear
 from certgap.networks.inference import Forward, speed_up
 from certgap.networks.modes import frozen_copy
+from certgap.networks.profiling import run_hooked
 from certgap.networks.rewrite import entrance, insert_after
 
 
@@ -40,10 +41,7 @@ def _inputs_of_convs(module: nn.Module, example: Tensor) -> dict[nn.Conv2d, tupl
         found[layer.conv] = means, along.mean().square() / along.square().mean()
 
     layers = [layer for layer in module.modules() if isinstance(layer, FusedConv) and layer.conv.groups == 1]
-    hooks = [layer.register_forward_pre_hook(measure) for layer in layers]
-    module(example.clone())
-    for hook in hooks:
-        hook.remove()
+    run_hooked(module, example, [layer.register_forward_pre_hook(measure) for layer in layers])
     return found
 
 

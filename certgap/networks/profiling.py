@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from certgap.errors import InputError, one_line
 
@@ -58,6 +59,15 @@ def logits_of(network: nn.Module, images: Tensor) -> Tensor:
     return logits
 
 
+def run_hooked(network: nn.Module, images: Tensor, hooks: list[RemovableHandle]) -> Tensor:
+    """`logits_of`, after which the hooks that watched it are removed."""
+    try:
+        return logits_of(network, images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
 @torch.no_grad()
 def profile(network: nn.Module, example: Tensor) -> Profile:
     """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
@@ -70,12 +80,7 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
                 multiply_adds.append(output.numel() * module.weight[0].numel())
 
     watched = [m for m in network.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    hooks = [module.register_forward_hook(measure) for module in watched]
-    try:
-        logits = logits_of(network, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    logits = run_hooked(network, example, [module.register_forward_hook(measure) for module in watched])
     check_finite(logits.isfinite().all())
     if not agree(network(example.clone()), logits):
         raise InputError("the network is random in eval mode: it gave different logits for the same images")
@@ -107,9 +112,7 @@ def has_narrow_conv(network: nn.Module, example: Tensor) -> bool:
         found.append(bool(inputs) and conv.padding != (0, 0) and inputs[0].shape[-1] < conv.stride[1])
 
     hooks = [layer.register_forward_pre_hook(look) for layer in network.modules() if isinstance(layer, nn.Conv2d)]
-    network(example.clone())
-    for hook in hooks:
-        hook.remove()
+    run_hooked(network, example, hooks)
     return any(found)
 
 
