@@ -210,7 +210,7 @@ class _Graph:
     def replace_pool(self, node: fx.Node) -> None:
         if pool := self.pool_of(node):
             shape = node.all_input_nodes[0].meta["shape"]
-            if len(shape) != 4 or shape[2] % 2 or shape[3] % 2 or pool.ceil_mode:
+            if len(shape) != 4 or shape[2:] != tuple(2 * side for side in node.meta["shape"][2:]):
                 return
             found = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
             for kind, wanted in ((pooling.PairMaxPool, (2, 2, 0, 1)), (pooling.StemMaxPool, (3, 2, 1, 1))):

@@ -80,6 +80,21 @@ def test_the_stem_pooling_equals_pytorchs(size):
     torch.testing.assert_close(pooling.StemMaxPool()(images), F.max_pool2d(images, 3, 2, 1), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("pool", "side", "kind"),
+    [
+        (nn.MaxPool2d(2, ceil_mode=True), 8, pooling.PairMaxPool),
+        (nn.MaxPool2d(2, ceil_mode=True), 7, nn.MaxPool2d),
+        (nn.MaxPool2d(3, 2, 1), 8, pooling.StemMaxPool),
+        (nn.MaxPool2d(3, 2, 1), 7, nn.MaxPool2d),
+        (nn.MaxPool2d(3, 2, 1, ceil_mode=True), 8, nn.MaxPool2d),
+    ],
+)
+def test_a_pooling_is_replaced_only_where_it_halves_the_map(pool, side, kind):
+    fast = speed_up(nn.Sequential(pool, nn.Flatten()), torch.randn(4, 2, side, side))
+    assert fast.method == "matmuls" and kind in map(type, fast.module.modules())
+
+
 @pytest.mark.parametrize(("kernel", "padding"), [(4, 1), (6, 0), (7, 6)])
 def test_the_fourier_convolution_takes_any_kernel(kernel, padding):
     conv, images = nn.Conv2d(3, 4, kernel, padding=padding), torch.randn(2, 3, 9, 12)
