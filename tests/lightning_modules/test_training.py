@@ -72,13 +72,6 @@ def test_normalised_training_data_is_refused():
         Trainer(max_epochs=1, **QUIET).fit(build(GaussianNoiseModule), DataLoader(data, 4))
 
 
-if __name__ == "__main__":
-    for kind in METHODS:
-        trainer = Trainer(max_epochs=2, devices=2, strategy="ddp", enable_checkpointing=False, **QUIET)
-        trainer.fit(module := build(kind), *loaders())
-        torch.save(module.network[0].weight.data, f"{kind.__name__}-{trainer.global_rank}.pt")
-
-
 @pytest.mark.parametrize(("kernel", "dtype"), [(4, torch.float32), (3, torch.bfloat16)])
 def test_a_convolution_whose_bf16_gradient_is_wrong_trains_in_float32(kernel, dtype):
     network, seen = nn.Sequential(nn.Conv2d(1, 4, kernel), nn.Conv2d(4, 2, 3, 2, 1), nn.Flatten()), set()
@@ -86,3 +79,10 @@ def test_a_convolution_whose_bf16_gradient_is_wrong_trains_in_float32(kernel, dt
     trainer = Trainer(max_steps=2, precision="bf16-mixed", enable_checkpointing=False, **QUIET)
     trainer.fit(GaussianNoiseModule(network, 0.1), *loaders())
     assert seen == {dtype}
+
+
+if __name__ == "__main__":
+    for kind in METHODS:
+        trainer = Trainer(max_epochs=2, devices=2, strategy="ddp", enable_checkpointing=False, **QUIET)
+        trainer.fit(module := build(kind), *loaders())
+        torch.save(module.network[0].weight.data, f"{kind.__name__}-{trainer.global_rank}.pt")
