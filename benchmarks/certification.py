@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from certgap.certification import Smoothing
 from certgap.evaluation.selection import Selection
+from certgap.execution.hardware import keep_freed_memory
+from certgap.execution.modes import frozen_copy
+from certgap.execution.profiling import profile
 from certgap.lightning_modules import GaussianNoiseModule
-from certgap.networks.hardware import keep_freed_memory
-from certgap.networks.modes import frozen_copy
-from certgap.networks.profiling import profile
 
 T = TypeVar("T")
 SELECTION = 100

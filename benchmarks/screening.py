@@ -11,7 +11,7 @@ from certgap.certification import Job, Smoothing
 from certgap.certification.screening import ScreeningFailed
 from certgap.certification.victim import against_rival
 from certgap.evaluation.selection import Selection
-from certgap.networks.hardware import has_bf16
+from certgap.execution.hardware import has_bf16
 
 PRECISIONS = ["float32", "screened", "bf16"]
 

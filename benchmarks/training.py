@@ -17,8 +17,8 @@ from torch import nn
 
 from certgap.cli import main as certgap
 from certgap.datamodules import MNISTDataModule
+from certgap.execution.hardware import keep_freed_memory
 from certgap.networks import Network
-from certgap.networks.hardware import keep_freed_memory
 
 SIGMA, BATCH, SGD = 0.5, 64, {"lr": 0.01, "momentum": 0.9}
 #: Our module and its settings, and the toolbox's class and its names for the same settings.

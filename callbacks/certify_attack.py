@@ -30,8 +30,8 @@ from certgap.evaluation.run import Result, Settings, evaluate
 from certgap.evaluation.run_folder import REPORT
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.signals import TERMINATED
+from certgap.execution.modes import eval_mode
 from certgap.lightning_modules import CertifiedModule
-from certgap.networks.modes import eval_mode
 from certgap.reporting import console_summary, load_run, write_report
 
 #: The metrics that `Trainer.test` returns and prints. Loggers get all of them.

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from certgap.certification import Certifier, check_images
 from certgap.errors import InputError
+from certgap.execution.modes import eval_mode
+from certgap.execution.profiling import has_narrow_conv, logits_of
 from certgap.lightning_modules import checkpoint as checkpoints
 from certgap.networks import Network
-from certgap.networks.modes import eval_mode
-from certgap.networks.profiling import has_narrow_conv, logits_of
 from certgap.networks.weights import check_fits
 
 

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 from certgap.certification import Smoothing
 from certgap.certification.statistics import signed_radius
 from certgap.errors import check_positive
+from certgap.execution.inference import Forward, for_training
+from certgap.execution.modes import eval_mode
 from certgap.lightning_modules.base import CertifiedModule
-from certgap.networks.inference import Forward, for_training
-from certgap.networks.modes import eval_mode
 
 VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
 

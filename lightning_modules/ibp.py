@@ -11,8 +11,8 @@ from certgap.certification import IntervalBounds
 from certgap.certification.intervals import interval_margins
 from certgap.certification.layer_rules import layers_of
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
+from certgap.execution.cpu.fast_layers import channels_last
 from certgap.lightning_modules.base import CertifiedModule, ramp
-from certgap.networks.fast_layers import channels_last
 
 
 class IBPModule(CertifiedModule):

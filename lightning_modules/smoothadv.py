@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 from certgap.certification.victim import log_mean_softmax
 from certgap.errors import MAX_STEPS, check_count, check_fraction, check_positive
+from certgap.execution.modes import eval_mode
 from certgap.geometry import project, unit
 from certgap.lightning_modules.base import ramp
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
-from certgap.networks.modes import eval_mode
 
 
 class SmoothAdvModule(GaussianNoiseModule):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from certgap.certification.victim import Victim
 from certgap.errors import MAX_IMAGE_VALUES, InputError
-from certgap.networks.modes import true_float32
+from certgap.execution.modes import true_float32
 
 ABSTAIN = -1
 

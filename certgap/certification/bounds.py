@@ -15,8 +15,8 @@ from certgap.certification.intervals import interval_margins
 from certgap.certification.layer_rules import Layer, layers_of
 from certgap.certification.victim import Victim, against_rival
 from certgap.errors import check_choice
-from certgap.networks.modes import frozen_copy
-from certgap.networks.profiling import check_finite, profile
+from certgap.execution.modes import frozen_copy
+from certgap.execution.profiling import check_finite, profile
 
 Margins = Callable[[Sequence[Layer], Tensor, Tensor, float, Tensor], Tensor]
 #: The relative resolution of a radius.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from certgap.certification.victim import NOTHING, Estimator, Observation, Ray, Victim, against_rival, pick
+from certgap.execution.profiling import check_finite
 from certgap.geometry import norms
-from certgap.networks.profiling import check_finite
 
 if TYPE_CHECKING:
     from certgap.certification.bounds import BoundedModel

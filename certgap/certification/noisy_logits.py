@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgap.certification.sampling import Sampler, even_size
+from certgap.execution.profiling import check_finite
+from certgap.execution.sampling import Sampler, even_size
 from certgap.geometry import each
-from certgap.networks.profiling import check_finite
 
 #: Backward skips the draws that together carry this share of a point's gradient weight.
 NEGLIGIBLE = 0.002

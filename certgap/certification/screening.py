@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from certgap.certification.base import derive_seed
-from certgap.certification.sampling import Sampler
 from certgap.certification.victim import against_rival
-from certgap.networks.inference import Forward
+from certgap.execution.inference import Forward
+from certgap.execution.sampling import Sampler
 
 #: The share of clear draws that are run in float32 all the same.
 AUDIT = 0.01

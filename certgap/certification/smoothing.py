@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from certgap.certification import statistics
 from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Job, derive_seed
-from certgap.certification.sampling import Sampler, Voter
 from certgap.certification.screening import Screen, ScreeningFailed
 from certgap.certification.smoothed_victim import SmoothedVictim
 from certgap.certification.victim import Victim
 from certgap.errors import MAX_DRAWS, InputError, check_choice, check_count, check_positive
-from certgap.networks.bf16 import in_bf16
-from certgap.networks.hardware import has_bf16
-from certgap.networks.inference import speed_up
-from certgap.networks.modes import frozen_copy, true_float32
-from certgap.networks.profiling import profile
+from certgap.execution.bf16 import in_bf16
+from certgap.execution.hardware import has_bf16
+from certgap.execution.inference import speed_up
+from certgap.execution.modes import frozen_copy, true_float32
+from certgap.execution.profiling import profile
+from certgap.execution.sampling import Sampler, Voter
 
 Precision = Literal["auto", "float32", "screened", "bf16"]
 #: The multiply-adds of certifying one group on a CPU: a few seconds, which is what a killed run loses.

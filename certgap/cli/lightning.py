@@ -19,8 +19,8 @@ from certgap.cli.arguments import Arguments, prepare
 from certgap.errors import InputError, one_line
 from certgap.evaluation.run import Settings
 from certgap.evaluation.signals import TERMINATED
+from certgap.execution.hardware import has_bf16
 from certgap.lightning_modules import CertifiedModule
-from certgap.networks.hardware import has_bf16
 from certgap.networks.weights import Preset, load_weights
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import certgap
 from certgap.errors import InputError
-from certgap.networks.modes import frozen_copy, true_float32
+from certgap.execution.modes import frozen_copy, true_float32
 
 
 def describe(component: object) -> dict[str, Any]:

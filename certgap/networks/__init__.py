@@ -1,4 +1,4 @@
-"""Architectures, input normalisation, other people's checkpoints and inference speed-ups."""
+"""Architectures, input normalisation and other people's checkpoints."""
 
 from certgap.networks.architectures import cifar_resnet, ibp_small, lenet, lenet5
 from certgap.networks.network import Network

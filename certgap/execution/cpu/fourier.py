@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from certgap.networks.fast_layers import ConvStandIn, times
+from certgap.execution.cpu.fast_layers import ConvStandIn, times
 
 #: The most values an image may have in any layer. Beyond it, chunks hold under 16 images, too few to vectorise.
 MOST_VALUES = 48 << 10

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, fx, nn
 
-from certgap.networks.fused import FusedConv, PackedLinear
-from certgap.networks.inference import Forward, speed_up
-from certgap.networks.modes import frozen_copy
-from certgap.networks.profiling import run_hooked
-from certgap.networks.rewrite import entrance, insert_after
+from certgap.execution.cpu.fused import FusedConv, PackedLinear
+from certgap.execution.inference import Forward, speed_up
+from certgap.execution.modes import frozen_copy
+from certgap.execution.profiling import run_hooked
+from certgap.execution.rewrite import entrance, insert_after
 
 
 @torch.no_grad()

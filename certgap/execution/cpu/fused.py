@@ -6,7 +6,7 @@ These are the operators that `torch.compile` would choose, without the wait for 
 import torch
 from torch import Tensor, nn
 
-from certgap.networks.hardware import has_bf16
+from certgap.execution.hardware import has_bf16
 
 
 class _Packed(nn.Module):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.networks.pooling import PairMaxPool
+from certgap.execution.cpu.pooling import PairMaxPool
 
 
 def channels_last(images: Tensor) -> Tensor:

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from certgap.execution.bf16 import in_bf16
+from certgap.execution.modes import frozen_copy
 from certgap.networks import Network
-from certgap.networks.bf16 import in_bf16
-from certgap.networks.modes import frozen_copy
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from certgap.networks.inference import FastNetwork, Forward
-from certgap.networks.profiling import check_finite
+from certgap.execution.inference import FastNetwork, Forward
+from certgap.execution.profiling import check_finite
 
 T = TypeVar("T")
 #: From a block of noisy images and its generator to their classes, and whether all logits were finite.

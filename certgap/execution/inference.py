@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from certgap.networks.fast_layers import channels_last
-from certgap.networks.hardware import keep_freed_memory
+from certgap.execution.cpu.fast_layers import channels_last
+from certgap.execution.hardware import keep_freed_memory
+from certgap.execution.profiling import agree, logits_of, profile
+from certgap.execution.rewrite import has_hooks, rewrite
 from certgap.networks.normalize import Normalize
-from certgap.networks.profiling import agree, logits_of, profile
-from certgap.networks.rewrite import has_hooks, rewrite
 
 Forward = Callable[[Tensor], Tensor]
 #: The largest activation of a piece of a training batch on a CPU.

@@ -11,10 +11,10 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from certgap.networks import fast_layers as fast
-from certgap.networks import fourier, pooling, winograd
-from certgap.networks.fused import FusedConv, PackedLinear
-from certgap.networks.hardware import has_matrix_unit, has_slow_matmul
+from certgap.execution.cpu import fast_layers as fast
+from certgap.execution.cpu import fourier, pooling, winograd
+from certgap.execution.cpu.fused import FusedConv, PackedLinear
+from certgap.execution.hardware import has_matrix_unit, has_slow_matmul
 from certgap.networks.normalize import Normalize
 
 _CONVS = (nn.Conv2d, FusedConv, fast.ConvStandIn, fast.DenseLayer)

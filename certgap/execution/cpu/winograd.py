@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.networks.fast_layers import ConvStandIn, times
+from certgap.execution.cpu.fast_layers import ConvStandIn, times
 
 # Kernel size: (outputs along a tile's side, interpolation points). A complex point stands for a conjugate pair.
 # Points on the unit circle cost a few more products than real ones, and keep a large tile as exact as float32.

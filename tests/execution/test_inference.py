@@ -7,11 +7,12 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
 from certgap.errors import InputError
-from certgap.networks import Network, fast_layers, fourier, lenet, pooling, winograd
-from certgap.networks.fast_layers import channels_last
-from certgap.networks.inference import for_training, speed_up
-from certgap.networks.modes import frozen_copy, true_float32
-from certgap.networks.profiling import profile
+from certgap.execution.cpu import fast_layers, fourier, pooling, winograd
+from certgap.execution.cpu.fast_layers import channels_last
+from certgap.execution.inference import for_training, speed_up
+from certgap.execution.modes import frozen_copy, true_float32
+from certgap.execution.profiling import profile
+from certgap.networks import Network, lenet
 from tests.oracles import linear
 
 
@@ -47,7 +48,7 @@ class Handwritten(nn.Module):
     ids=["lenet5", "lenet", "handwritten", "resnet18", "resnet20", "mobilenet"],
 )
 def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, monkeypatch):
-    monkeypatch.setattr("certgap.networks.rewrite.has_slow_matmul", lambda: slow_matmul)
+    monkeypatch.setattr("certgap.execution.rewrite.has_slow_matmul", lambda: slow_matmul)
     network = with_statistics(make())
     fast = speed_up(frozen_copy(network), torch.randn(4, *shape))
     assert fast.method == "matmuls"
@@ -67,8 +68,8 @@ def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, 
     [(False, False, "ThinConv FourierConv"), (True, False, "FusedConv PackedLinear"), (True, True, "FourierConv")],
 )
 def test_lenet_gets_the_layers_that_suit_the_processor(slow_matmul, bf16, kinds, monkeypatch):
-    monkeypatch.setattr("certgap.networks.rewrite.has_slow_matmul", lambda: slow_matmul)
-    monkeypatch.setattr("certgap.networks.rewrite.has_matrix_unit", lambda: False)
+    monkeypatch.setattr("certgap.execution.rewrite.has_slow_matmul", lambda: slow_matmul)
+    monkeypatch.setattr("certgap.execution.rewrite.has_matrix_unit", lambda: False)
     fast = speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28), bf16=bf16)
     assert {type(layer).__name__ for layer in fast.module.modules()} >= set(kinds.split())
 
@@ -189,7 +190,7 @@ def test_the_training_rewrite_works_under_autocast():
     ("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1), (spectral_norm(nn.Linear(10, 10)), 1)]
 )
 def test_a_batch_runs_in_pieces_only_where_the_gradient_is_the_same(norm, passes, monkeypatch):
-    monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
+    monkeypatch.setattr("certgap.execution.inference.PIECE_BYTES", 0)
     network, images, seen = nn.Sequential(lenet(), norm).eval(), torch.randn(40, 1, 28, 28), []
     twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], bf16=False)
     network.train()[0].fc2.register_forward_hook(lambda *_: seen.append(1))
@@ -200,7 +201,7 @@ def test_a_batch_runs_in_pieces_only_where_the_gradient_is_the_same(norm, passes
 
 
 def test_layers_that_work_in_place_can_be_trained(monkeypatch):
-    monkeypatch.setattr("certgap.networks.inference.PIECE_BYTES", 0)
+    monkeypatch.setattr("certgap.execution.inference.PIECE_BYTES", 0)
     layers = [nn.ReLU(inplace=True), nn.Conv2d(2, 4, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Flatten()]
     network, images = nn.Sequential(*layers), torch.randn(40, 2, 6, 6)
     losses = [forward(images.clone()).sum() for forward in (for_training(network, images[:4], bf16=False), network)]
@@ -217,7 +218,7 @@ def test_layers_that_work_in_place_can_be_trained(monkeypatch):
     ids=["in place", "ties in the padding", "ties everywhere"],
 )
 def test_unusual_layers_keep_their_gradients(layers, monkeypatch):
-    monkeypatch.setattr("certgap.networks.rewrite.has_slow_matmul", lambda: False)
+    monkeypatch.setattr("certgap.execution.rewrite.has_slow_matmul", lambda: False)
     network, images = nn.Sequential(*layers, nn.Flatten()), torch.randn(4, 1, 8, 8)
     losses = [forward(images).square().sum() for forward in (for_training(network, images, bf16=False), network)]
     ours, theirs = (torch.autograd.grad(loss, list(network.parameters())) for loss in losses)

@@ -1,0 +1,1 @@
+"""Faster ways to compute single layers on a CPU."""
