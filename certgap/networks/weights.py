@@ -1,6 +1,7 @@
 """Reading weight files safely, and the conventions of other code bases' checkpoints."""
 
 import pickle
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_REMEDY = "copy or download it again, or use an earlier one"
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,32 @@ PRESETS = {
 }
 
 
+def check_intact(path: str | Path) -> None:
+    """Refuse a local PyTorch file that fails the checksums of its zip archive, which `torch.load` does not check.
+
+    Other formats have no checksums, nor has a file saved after `torch.serialization.set_crc32_options(False)`.
+    """
+    path = Path(path).expanduser()
+    if not path.is_file():
+        return
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+                return
+            with zipfile.ZipFile(file) as archive:
+                damaged = archive.testzip() if any(entry.CRC for entry in archive.infolist()) else None
+    except Exception as error:  # a damaged header can name any encoding, compression or offset
+        raise InputError(f"checkpoint {path} is truncated or unreadable ({one_line(error, 120)}): {_REMEDY}") from error
+    if damaged:
+        raise InputError(f"checkpoint {path} is damaged ({damaged} fails its CRC checksum): {_REMEDY}")
+
+
 def read_file(path: str | Path) -> Mapping[str, Any]:
     """Read a PyTorch or safetensors file on to the CPU, without running any code that it holds."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"checkpoint {path} does not exist")
+    check_intact(path)
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
