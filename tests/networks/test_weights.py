@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.serialization import config
 
 from certgap.errors import InputError
 from certgap.networks import Network, lenet
@@ -21,10 +20,13 @@ def test_a_file_that_fails_its_checksum_is_refused(read, damage):
         read("model.pt")
 
 
-def test_files_without_checksums_load(monkeypatch):
+def test_files_without_checksums_load():
     state = lenet().state_dict()
     torch.save(state, "legacy.pt", _use_new_zipfile_serialization=False)
-    monkeypatch.setattr(config.save, "compute_crc32", False)
-    torch.save(state, "unchecked.pt")
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(state, "unchecked.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
     for path in ("legacy.pt", "unchecked.pt"):
         torch.testing.assert_close(read_file(path), state)
