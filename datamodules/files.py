@@ -1,18 +1,20 @@
 """Images that are decoded from their files as they are needed."""
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageChops, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from certgap.datamodules.base import Images
 from certgap.errors import InputError, one_line
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+#: An image that stays within this many of 255 levels of its background shows nothing.
+BLANK_LEVELS = 8
 Transform = Callable[[Image.Image], Image.Image]
 
 
@@ -25,6 +27,8 @@ class FileImages(Images):
     mode: str
     for_testing: Transform
     for_training: Transform
+    #: The colour behind transparent pixels. None reads the stored pixels, whatever their alpha and EXIF orientation.
+    background: str | None = None
     augment: bool = False
     #: Labels are only ranks among the folders at hand, so a missing folder would shift them. The evaluation checks.
     labels_by_rank: bool = False
@@ -34,54 +38,49 @@ class FileImages(Images):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        image = (self.for_training if self.augment else self.for_testing)(read_image(path, self.mode))
+        transform = self.for_training if self.augment else self.for_testing
+        image = transform(read_image(path, self.mode, self.background))
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255, label
 
     def select(self, indices: Tensor, *, augment: bool) -> "FileImages":
         return replace(self, samples=[self.samples[i] for i in indices.tolist()], augment=augment)
 
 
-def read_image(path: Path, mode: str) -> Image.Image:
-    """Decode a file by its content, whatever its suffix says."""
+def read_image(path: Path, mode: str, background: str | None) -> Image.Image:
+    """Decode a file by its content, whatever its suffix says.
+
+    With a `background`, the image is what a viewer shows: upright, and on that colour where it is transparent.
+    Without one, it is the stored pixels, as torchvision reads them.
+    """
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is stored on its side.
+        with path.open("rb") as file, Image.open(file) as image:
             if image.mode.startswith(("I", "F")):  # PIL would clip these to 255, and so turn them white
                 raise ValueError(f"its pixels have more than 8 bits (mode {image.mode})")
+            if background is None:
+                return image.convert(mode)
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode in ("RGBA", "LA", "PA", "P") or "transparency" in image.info:
+                return _on_background(image.convert("RGBA"), mode, background)
             return image.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "the file is empty" if path.is_file() and not path.stat().st_size else one_line(error)
+    except (OSError, ValueError, SyntaxError, RuntimeError, struct.error, Image.DecompressionBombError) as error:
+        cause = "it is in no format that Pillow knows" if isinstance(error, UnidentifiedImageError) else one_line(error)
+        cause = "the file is empty" if path.is_file() and not path.stat().st_size else cause
         raise InputError(f"cannot read the image {path}: {cause}") from error
 
 
-def _is_visible(path: Path) -> bool:
-    return not path.name.startswith((".", "__MACOSX"))
-
-
-def image_files(folder: Path) -> list[Path]:
-    """The images directly inside a folder, by name, without hidden and stray files."""
-    return sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and _is_visible(path))
-
-
-def subfolders(folder: Path) -> list[Path]:
-    """The visible folders directly inside a folder, by name."""
-    return sorted(path for path in folder.iterdir() if _is_visible(path) and path.is_dir())
-
-
-def class_folders(folder: Path) -> dict[str, list[Path]]:
-    """The images of each class folder inside `folder`."""
-    found = {child.name: image_files(child) for child in subfolders(folder)}
-    if not found:
-        inside = "images, but no class folders" if image_files(folder) else "no class folders and no images"
-        raise InputError(f"{folder} holds {inside}; expected {folder}/CLASS/IMAGE")
-    for name, files in found.items():
-        if not files:
-            cause = "is nested too deep: it holds folders, not images" if subfolders(folder / name) else "is empty"
-            raise InputError(f"class folder {folder / name} {cause}; expected {folder}/CLASS/IMAGE")
-    return found
+def _on_background(image: Image.Image, mode: str, background: str) -> Image.Image:
+    canvas = Image.new("RGBA", image.size, background)
+    shown = Image.alpha_composite(canvas, image).convert(mode)
+    transparent = np.min(np.asarray(image.getchannel("A"))) < 255
+    if transparent and np.max(np.asarray(ImageChops.difference(shown, canvas.convert(mode)))) <= BLANK_LEVELS:
+        other = "white" if background == "black" else "black"
+        raise ValueError(f"it is transparent, and blank on a {background} background; try `background` {other}")
+    return shown
 
 
 def transforms(
-    size: int | None, resize: int | None, augmentation: str, own: tuple[int, int]
+    size: int | None, resize: int | None, augmentation: str, mirror: bool, own: tuple[int, int]
 ) -> tuple[Transform, Transform]:
     """The transforms for testing and training, to images of `size`, or of their `own` height and width."""
     from torchvision import transforms as T  # importing torchvision takes seconds
@@ -89,7 +88,7 @@ def transforms(
     testing = [T.Resize(resize or size), T.CenterCrop(size)] if size else []
     training = {
         "none": testing,
-        "shift": [*testing, T.RandomCrop(size or own, padding=4), T.RandomHorizontalFlip()],
-        "crop": [T.RandomResizedCrop(size or own), T.RandomHorizontalFlip()],
+        "shift": [*testing, T.RandomCrop(size or own, padding=4)],
+        "crop": [T.RandomResizedCrop(size or own)],
     }
-    return T.Compose(testing), T.Compose(training[augmentation])
+    return T.Compose(testing), T.Compose(training[augmentation] + ([T.RandomHorizontalFlip()] if mirror else []))

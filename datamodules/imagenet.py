@@ -8,8 +8,9 @@ from typing import Any
 from scipy.io import loadmat
 
 from certgap.datamodules.base import ImageDataModule, existing_folder
-from certgap.datamodules.files import FileImages, class_folders, image_files, subfolders, transforms
-from certgap.errors import InputError, check_count
+from certgap.datamodules.files import FileImages, transforms
+from certgap.datamodules.folders import class_folders, image_files, images_below, subfolders
+from certgap.errors import InputError, check_count, one_line
 from certgap.tabular import read_table
 
 DEVKIT = "ILSVRC2012_devkit_t12"
@@ -21,7 +22,8 @@ class ImageNetDataModule(ImageDataModule):
     """ImageNet's `val` images are the test set. Labels are ranks among all 1,000 classes, also for a subset.
 
     `val` may hold class folders, or be flat beside the devkit or Kaggle's `LOC_val_solution.csv`. Test images are
-    in order of class, then of file name, in every layout. Only training needs a `train` folder.
+    in order of class, then of file name, in every layout. Only training needs a `train` folder. Pixels are read
+    as stored, whatever their EXIF orientation, as in published results.
 
     Args:
         root: The folder that holds `val`, or Kaggle's `ILSVRC/Data/CLS-LOC/val`.
@@ -46,15 +48,16 @@ class ImageNetDataModule(ImageDataModule):
         elif any(child.name in labels for child in subfolders(folder)):
             raise InputError(f"{folder} holds both class folders and loose images, such as {flat[0].name}")
         else:
-            wnids = self._flat_labels(folder)
+            wnids, flat = self._flat_labels(folder), images_below(folder)
             if unlisted := [path for path in flat if path.stem not in wnids]:
-                raise InputError(f"the label file does not list {unlisted[0]}")
+                raise InputError(f"{SOLUTION} or the devkit does not list {unlisted[0]}: if cut, download it again")
             pairs = sorted((wnids[path.stem], path) for path in flat)
         if unknown := {wnid for wnid, _ in pairs} - labels.keys():
             raise InputError(f"{min(unknown)!r} in {folder} is not the WordNet id of an ImageNet class, like n01440764")
         names = [info.index_to_description(label).split(",")[0] for label in range(len(labels))]
         samples = [(path, labels[wnid]) for wnid, path in pairs]
-        return FileImages(samples, names, "RGB", *transforms(self.size, self.resize, "crop", (self.size, self.size)))
+        both = transforms(self.size, self.resize, "crop", mirror=True, own=(self.size, self.size))
+        return FileImages(samples, names, "RGB", *both)
 
     def _folder(self, name: str) -> Path:
         for parent in (".", "ILSVRC/Data/CLS-LOC", "Data/CLS-LOC"):
@@ -68,17 +71,23 @@ class ImageNetDataModule(ImageDataModule):
             if (parent / SOLUTION).is_file():
                 rows = read_table(parent / SOLUTION, ("imageid", "predictionstring"))
                 return {row.cells["imageid"]: row.cells["predictionstring"].partition(" ")[0] for row in rows}
-            if (parent / DEVKIT).is_dir():
-                return _devkit_labels(*((parent / DEVKIT / name).read_bytes() for name in DEVKIT_FILES))
-            if (archive := parent / f"{DEVKIT}.tar.gz").is_file():
-                with tarfile.open(archive) as tar:
-                    return _devkit_labels(*(tar.extractfile(f"{DEVKIT}/{name}").read() for name in DEVKIT_FILES))  # type: ignore[union-attr]
+            for devkit in (parent / DEVKIT, parent / f"{DEVKIT}.tar.gz"):
+                if devkit.exists():
+                    return _devkit_labels(devkit)
         raise InputError(f"{folder} is flat, so its labels must come from {SOLUTION} or {DEVKIT} in {self.root}")
 
 
-def _devkit_labels(meta: bytes, ground_truth: bytes) -> dict[str, str]:
+def _devkit_labels(devkit: Path) -> dict[str, str]:
     """The devkit numbers the classes in an order of its own, which `meta.mat` gives."""
-    wnids = {str(int(entry[0])): str(entry[1]) for entry in loadmat(BytesIO(meta), squeeze_me=True)["synsets"]}
+    try:
+        if devkit.is_dir():
+            meta, ground_truth = ((devkit / name).read_bytes() for name in DEVKIT_FILES)
+        else:
+            with tarfile.open(devkit) as tar:
+                meta, ground_truth = (tar.extractfile(f"{DEVKIT}/{name}").read() for name in DEVKIT_FILES)  # type: ignore[union-attr]
+        wnids = {str(int(entry[0])): str(entry[1]) for entry in loadmat(BytesIO(meta), squeeze_me=True)["synsets"]}
+    except Exception as error:  # a cut file can fail anywhere in gzip, tar or the MATLAB reader
+        raise InputError(f"the devkit {devkit} is damaged ({one_line(error, 120)}): download it again") from error
     numbers = ground_truth.decode("utf-8-sig", errors="replace").split()
     if unknown := set(numbers) - wnids.keys():
         raise InputError(f"the devkit's {DEVKIT_FILES[1]} holds {min(unknown)!r}, which is no class number")

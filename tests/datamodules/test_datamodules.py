@@ -108,7 +108,9 @@ def test_a_test_folder_that_lacks_a_class_keeps_the_training_labels(tmp_path):
             "cannot read .*0.jpg",
         ),
         (lambda: Path("root/val/b").mkdir(), "b is empty"),
-        (lambda: picture(Path("root/val/b/deeper/0.jpg")), "nested too deep"),
+        (lambda: Path("root/val/b/deeper").mkdir(parents=True), "b is empty"),
+        (lambda: Path("root/val/a/2.HEIC").write_bytes(b"photo"), "2.HEIC: convert"),
+        (lambda: Path("root/val/a/loop").symlink_to(".."), "loop leads back"),
         (lambda: picture(Path("root/test/0.jpg")), "no class folders"),
         (lambda: Path("root/test").mkdir(), "no class folders and no images"),
         (lambda: Path("root").rename("elsewhere"), "does not exist"),
@@ -127,3 +129,40 @@ def test_imagenet_refuses_unknown_classes_and_unlabelled_images(tmp_path):
     flat(tmp_path / "b" / "val")
     with pytest.raises(InputError, match="LOC_val_solution.csv"):
         ImageNetDataModule(tmp_path / "b").split("test")
+
+
+@pytest.mark.parametrize("kept", [0, 3, 8, 30, -1])
+@pytest.mark.parametrize("name", ["t10k-labels-idx1", "t10k-images-idx3", "train-labels-idx1", "train-images-idx3"])
+def test_a_cut_mnist_file_is_named(name, kept, tmp_path):
+    path = fake_data.mnist(tmp_path) / "MNIST" / "raw" / f"{name}-ubyte"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match=f"{name}-ubyte is cut short.*delete it"):
+        MNISTDataModule(tmp_path, download=False).load(train=name.startswith("train"))
+
+
+def test_mnist_labels_of_other_images_are_refused(tmp_path):
+    name = "MNIST/raw/t10k-labels-idx1-ubyte"
+    (fake_data.mnist(tmp_path / "more", 50) / name).replace(fake_data.mnist(tmp_path) / name)
+    with pytest.raises(InputError, match="t10k-labels-idx1-ubyte has 50 labels for the 40 images"):
+        MNISTDataModule(tmp_path, download=False).split("test")
+
+
+@pytest.mark.parametrize("name", ["data_batch_3", "test_batch", "batches.meta"])
+def test_a_cut_cifar10_file_is_named(name, tmp_path, monkeypatch):
+    folder = fake_data.cifar10(tmp_path, monkeypatch) / "cifar-10-batches-py"
+    whole = {path: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr(
+        "torchvision.datasets.cifar.check_integrity", lambda path, md5: Path(path).read_bytes() == whole[Path(path)]
+    )
+    (folder / name).write_bytes(whole[folder / name][:50])
+    with pytest.raises(InputError, match=f"{name} is cut short.*delete it"):
+        CIFAR10DataModule(tmp_path, download=False).split("test")
+
+
+@pytest.mark.parametrize(("layout", "ending"), [(as_devkit, "/data/meta.mat"), (as_packed_devkit, ".tar.gz")])
+def test_a_cut_devkit_is_named(layout, ending, tmp_path):
+    layout(tmp_path)
+    path = tmp_path / f"ILSVRC2012_devkit_t12{ending}"
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(InputError, match="devkit_t12.* is damaged.*download it again"):
+        ImageNetDataModule(tmp_path).split("test")
