@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from certgap.errors import InputError, check_choice, check_count
 from certgap.networks import zoo
 from certgap.networks.normalize import Normalize
-from certgap.networks.weights import PRESETS, Preset, load_weights
+from certgap.networks.weights import PRESETS, Preset, Weights, follows_a_layer
 
 
 class Network(nn.Sequential):
@@ -23,8 +24,10 @@ class Network(nn.Sequential):
         mean: Subtracted from each channel. By default that of the preset or the pretrained weights, or else 0.
         std: Divides each channel. By default that of the preset or the pretrained weights, or else 1.
         pretrained: Download the library's weights.
-        weights: A state dict, a safetensors file or, with `preset`, a checkpoint of another code base.
+        weights: A state dict, a safetensors file, or a training checkpoint that holds a state dict.
         preset: The code base and data set of `weights`, such as `cohen-cifar10`.
+        size: The side of the images, for an architecture that is built for one size, such as a vision transformer.
+            By default that of the pretrained weights or of a torchvision ViT's `weights`, or else the usual one.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Network(nn.Sequential):
         pretrained: bool = False,
         weights: str | Path | None = None,
         preset: str | None = None,
+        size: int | None = None,
     ) -> None:
         super().__init__()
         if preset is not None:
@@ -47,24 +51,53 @@ class Network(nn.Sequential):
             raise InputError("give either `pretrained` or `weights`, not both")
         if classes is not None:
             check_count("classes", classes, 1_000_000, least=2)
+        if size is not None:
+            check_count("size", size, 4096)
         convention = PRESETS[preset] if preset else Preset()
-        built = zoo.build(name, classes, channels, pretrained)
+        file = None if weights is None else Weights.read(weights, convention)
+        built = zoo.build(name, classes, channels, pretrained, size or (zoo.size_of(file.state) if file else None))
         if channels not in (None, 1, built.channels):
             raise InputError(f"{name} reads images of {built.channels} channels or of 1, not {channels}")
-        if weights is not None:
-            load_weights(built.body, weights, convention)
+        mean, std = mean or convention.mean or built.mean, std or convention.std or built.std
+        if file:
+            prefix, stored = file.load_into(built.body, normalised=True)
+            if stored:
+                mean, std = _as_stored("mean", mean, stored["mean"]), _as_stored("std", std, stored["std"])
+            else:
+                _check_prefix(file, prefix, preset, stated=bool(mean or std))
 
         def per_channel(values: Sequence[float]) -> list[float]:
             if len(values) not in (1, built.channels):
                 raise InputError(f"{name} reads {built.channels} channels, but mean or std has {len(values)} values")
             return [float(value) for value in values] * (built.channels // len(values))
 
-        mean = per_channel(mean or convention.mean or built.mean or [0.0])
-        std = per_channel(std or convention.std or built.std or [1.0])
+        mean, std = per_channel(mean or [0.0]), per_channel(std or [1.0])
         self.add_module("normalize", Normalize(mean, std))
         self.add_module("body", built.body)
         #: Whether the constructor loaded every weight.
         self.loaded = built.trained or weights is not None
         #: Arguments that rebuild this network, without its weights.
         self.spec: dict[str, Any] = {"name": name, "classes": built.classes, "channels": channels}
-        self.spec |= {"mean": mean, "std": std}
+        self.spec |= {"mean": mean, "std": std} | ({"size": built.size} if built.size else {})
+
+
+def _as_stored(name: str, given: Sequence[float] | None, stored: Tensor) -> Sequence[float]:
+    """The mean or std in the file of a whole `Network`, unless another is given."""
+    values = stored.flatten().tolist()
+    if given and not (len(given) in (1, len(values)) and np.allclose(given, values)):
+        raise InputError(f"the network's {name} is {list(given)}, but its weights need {np.round(values, 6).tolist()}")
+    return given or values
+
+
+def _check_prefix(file: Weights, prefix: str, preset: str | None, stated: bool) -> None:
+    """Refuse keys that are not the preset's, or that show a normalisation which is neither stored nor `stated`."""
+    if preset:
+        if prefix not in ("", *PRESETS[preset].prefixes):
+            raise InputError(f"{file.path} does not fit the preset {preset}: its keys start with {prefix!r}")
+    # The CAA authors save a bare state dict of a wrapper that normalises for its `model`.
+    elif not stated and (follows_a_layer(prefix) or (prefix == "model." and file.entry is None)):
+        raise InputError(
+            f"the keys of {file.path} start with {prefix!r}, as behind a normalisation that the file does not store. "
+            f"Name the preset of the code that wrote it ({', '.join(PRESETS)}), or give `mean` and `std` "
+            "([0] and [1] for none)"
+        )

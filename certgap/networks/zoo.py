@@ -1,13 +1,15 @@
 """From a name to an architecture: ours, timm's or torchvision's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
+from math import isqrt
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from certgap.errors import InputError
+from certgap.errors import InputError, one_line
 from certgap.networks import architectures
 
 # name: (builder, usual classes, usual channels)
@@ -32,13 +34,24 @@ class Architecture:
     std: tuple[float, ...] | None = None
     #: All weights are pretrained; a head for other classes is not.
     trained: bool = False
+    #: The side of the images that it was built for, if it was given one.
+    size: int | None = None
 
 
-def build(name: str, classes: int | None, channels: int | None, pretrained: bool) -> Architecture:
+def size_of(state: Mapping[str, Tensor]) -> int | None:
+    """The side of the images that a torchvision ViT's weights are for: one position a patch, and one for the class."""
+    positions = [value for key, value in state.items() if key.endswith("encoder.pos_embedding")]
+    patches = [value for key, value in state.items() if key.endswith("conv_proj.weight")]
+    return isqrt(positions[0].shape[1] - 1) * patches[0].shape[-1] if positions and patches else None
+
+
+def build(name: str, classes: int | None, channels: int | None, pretrained: bool, size: int | None) -> Architecture:
     """Build one of ours, `timm/NAME` or `torchvision/NAME`. Any other bare name is timm's, else torchvision's."""
     if name in _OURS:
         if pretrained:
             raise InputError(f"{name} has no pretrained weights: train it, or name a file with `weights`")
+        if size:
+            raise _takes_no_size(name)
         builder, usual_classes, usual_channels = _OURS[name]
         classes, channels = classes or usual_classes, channels or usual_channels
         return Architecture(builder(classes, channels), classes, channels)
@@ -49,45 +62,63 @@ def build(name: str, classes: int | None, channels: int | None, pretrained: bool
     library, _, model = name.rpartition("/")
     classifiers = models.list_models(models)
     if library in ("", "timm") and timm.is_model(model):
-        return _from_timm(model, classes, pretrained)
+        return _from_timm(model, classes, pretrained, size)
     if library in ("", "torchvision") and model in classifiers:
-        return _from_torchvision(model, classes, pretrained)
+        return _from_torchvision(model, classes, pretrained, size)
     known = [*_OURS, *(f"timm/{n}" for n in timm.list_models()), *(f"torchvision/{n}" for n in classifiers)]
     close = get_close_matches(name, known) or get_close_matches(f"timm/{model}", known, cutoff=0.8) or _OURS
     raise InputError(f"unknown model name {name!r}; try {', '.join(close)}")
 
 
-def _from_timm(name: str, classes: int | None, pretrained: bool) -> Architecture:
+def _takes_no_size(name: str) -> InputError:
+    return InputError(f"{name} is not built for a `size`: that is for vision transformers and their weights")
+
+
+def _from_timm(name: str, classes: int | None, pretrained: bool, size: int | None) -> Architecture:
     import timm
 
     try:
         config = timm.models.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise InputError(f"unknown model name {name!r}: {error}") from error
-    body = timm.create_model(name, pretrained=pretrained, num_classes=classes)
+    if size and not (config and config.fixed_input_size):
+        raise _takes_no_size(name)
+    options: dict[str, Any] = {"img_size": size} if size else {}
+    body = timm.create_model(name, pretrained=pretrained, num_classes=classes, **options)
     classes = classes or int(body.num_classes)  # type: ignore[arg-type]
     if pretrained and config:
-        return Architecture(
-            body, classes, config.input_size[0], tuple(config.mean), tuple(config.std), classes == config.num_classes
-        )
-    return Architecture(body, classes, config.input_size[0] if config else 3)
+        mean, std = tuple(config.mean), tuple(config.std)
+        return Architecture(body, classes, config.input_size[0], mean, std, classes == config.num_classes, size)
+    return Architecture(body, classes, config.input_size[0] if config else 3, size=size)
 
 
-def _from_torchvision(name: str, classes: int | None, pretrained: bool) -> Architecture:
+def _from_torchvision(name: str, classes: int | None, pretrained: bool, size: int | None) -> Architecture:
     from torchvision import models
 
     # These two normalise again inside `forward` when pretrained, to mean and std 0.5, and add heads for training.
     inception = name in ("googlenet", "inception_v3")
     options = {"aux_logits": False, "transform_input": False, "init_weights": not pretrained} if inception else {}
+    sized = name.startswith(("vit_", "maxvit_"))
+    if size and not sized:
+        raise _takes_no_size(name)
     classes = classes or 1000
-    body = models.get_model(name, num_classes=classes, **options)
     if not pretrained:
-        return Architecture(body, classes, 3)
+        sizing = {} if not size else {"image_size": size} if name.startswith("vit_") else {"input_size": (size, size)}
+        try:
+            body = models.get_model(name, num_classes=classes, **options, **sizing)
+        except (AssertionError, ValueError) as error:
+            raise InputError(f"{name} cannot be built for size {size}: {one_line(error)}") from error
+        return Architecture(body, classes, 3, size=size)
     if classes != 1000:
         raise InputError(f"torchvision's pretrained {name} has 1000 classes, not {classes}; timm can replace the head")
     weights = models.get_model_weights(name)["DEFAULT"]
-    state = models.get_model(name, weights=weights).state_dict()
-    body.load_state_dict({key: state[key] for key in body.state_dict()})
+    own_size = weights.meta["min_size"][0] if sized else None
+    if size not in (None, own_size):
+        raise InputError(f"torchvision's pretrained {name} reads images of size {own_size}, not {size}")
+    body = models.get_model(name, weights=weights)
+    if inception:
+        state, body = body.state_dict(), models.get_model(name, **options)
+        body.load_state_dict({key: state[key] for key in body.state_dict()})
     preset = weights.transforms()
     mean, std = ((0.5,) * 3,) * 2 if inception else (tuple(preset.mean), tuple(preset.std))
-    return Architecture(body, classes, 3, mean, std, trained=True)
+    return Architecture(body, classes, 3, mean, std, trained=True, size=own_size)
