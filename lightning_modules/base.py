@@ -17,6 +17,8 @@ from certgap.errors import InputError
 from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_narrow_conv, logits_of
 from certgap.lightning_modules import checkpoint as checkpoints
+from certgap.lightning_modules.labels import class_labels
+from certgap.lightning_modules.seeding import branch_generators
 from certgap.networks import Network
 from certgap.networks.weights import check_fits
 
@@ -33,6 +35,8 @@ class CertifiedModule(LightningModule, ABC):
 
     #: The validation metric to maximise.
     monitor: str
+    #: Whether `losses` also takes rows of class probabilities as labels, as MixUp makes them.
+    soft_labels = True
 
     def __init__(
         self,
@@ -44,7 +48,11 @@ class CertifiedModule(LightningModule, ABC):
         # Checkpoints hold plain types only, so that they load without running code.
         self.save_hyperparameters(ignore=["network", "optimizer", "lr_scheduler"])
         self.hparams.update({key: value.item() for key, value in self.hparams.items() if hasattr(value, "item")})
-        self.network, self._classes, self._needs_float32 = network, 0, False
+        self.network, self._classes, self._steps = network, 0, 0
+        #: For each shape of image met so far, whether it must train in float32.
+        self._needs_float32: dict[torch.Size, bool] = {}
+        #: The latest labels on the device, and as the loader gave them.
+        self._labels: tuple[object, Any] = (None, None)
         self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
 
     @abstractmethod
@@ -62,12 +70,26 @@ class CertifiedModule(LightningModule, ABC):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
+    def setup(self, stage: str) -> None:
+        self._steps, self._needs_float32 = 0, {}
+        if stage in ("fit", "validate"):  # before the loaders draw the seeds of their workers
+            branch_generators(self.global_rank, self.global_step)
+
+    def on_train_start(self) -> None:
+        self._steps = 0  # both again, since a subclass often replaces `setup`
+        branch_generators(self.global_rank, self.global_step)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, Sequence) and len(batch) > 1:
+            self._labels = (moved[1], batch[1])
+        return moved
+
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        images, labels = batch[:2]
-        self._check(images, labels, first=batch_idx == 0)
+        images, labels = self._checked(batch, first=batch_idx == 0, allow_soft=self.soft_labels)
         # Schedules are functions of the step, which Lightning restores, so they resume with no state of their own.
-        with torch.autocast("cpu", enabled=False) if self._needs_float32 else nullcontext():
-            terms = self.losses(images, labels, self.global_step / self._total_steps)
+        with torch.autocast("cpu", enabled=False) if self._needs_float32[images.shape[1:]] else nullcontext():
+            terms = self.losses(images, labels, self.global_step / self._total_steps())
         if not terms["loss"].isfinite() and self.trainer.precision != "16-mixed":  # its scaler skips such steps
             raise InputError(f"the training loss is not finite at step {self.global_step}; lower the learning rate")
         every = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
@@ -76,28 +98,37 @@ class CertifiedModule(LightningModule, ABC):
         return terms["loss"]
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
-        images, labels = batch[:2]
-        self._check(images, labels, first=batch_idx == 0)
+        images, labels = self._checked(batch, first=batch_idx == 0, allow_soft=False)
         self.log_dict(self.validation_metrics(images, labels), prog_bar=True, sync_dist=True, batch_size=len(labels))
 
-    def _check(self, images: Tensor, labels: Tensor, first: bool) -> None:
-        if first:
+    def _checked(self, batch: Sequence[Tensor], first: bool, allow_soft: bool) -> tuple[Tensor, Tensor]:
+        """A batch's images and class labels. Only a first batch, or one of a new shape, waits for the device."""
+        if not isinstance(batch, Sequence) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
+            raise InputError("a batch must be a tensor of images and a tensor of labels, in this order")
+        images, labels = batch[:2]
+        is_new = images.shape[1:] not in self._needs_float32
+        if first or is_new:
             check_images(images)
-        if not self._classes:
+        if is_new:
             with eval_mode(self.network), torch.no_grad():
                 self._classes = logits_of(self.network, images[:2]).shape[1]
-                self._needs_float32 = has_narrow_conv(self.network, images[:2])
-        if ((labels < 0) | (labels >= self._classes)).any():
-            span = f"{int(labels.min())} to {int(labels.max())}"
-            raise InputError(f"labels from {span} are out of range for a network of {self._classes} classes")
+                self._needs_float32[images.shape[1:]] = has_narrow_conv(self.network, images[:2])
+        moved, given = self._labels
+        on_cpu = (given if labels is moved else labels).cpu()
+        return images, class_labels(labels, on_cpu, len(images), self._classes, allow_soft=allow_soft)
+
+    def _total_steps(self) -> int:
+        if not self._steps:
+            if not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+                raise InputError("schedules need a known length: set the trainer's max_epochs or max_steps above 0")
+            self._steps = int(steps)
+        return self._steps
 
     def test_step(self, *_: Any, **__: Any) -> None:
         """Runs no network: `CertifyAttackCallback` does the work, when the test epoch ends."""
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        total = self._total_steps = self.trainer.estimated_stepping_batches
-        if not 0 < total < math.inf:
-            raise InputError("schedules need a known length: set the trainer's max_epochs or max_steps above 0")
+        total = self._total_steps()
         if self._make_optimizer:
             optimizer = self._make_optimizer(self.parameters())
         else:
@@ -124,6 +155,10 @@ class CertifiedModule(LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.description(checkpoint)
         check_fits(self, checkpoint["state_dict"], "the checkpoint")
+        if (
+            self._trainer is not None and self.trainer.state.fn == "fit"
+        ):  # the loaders start before the step is restored
+            branch_generators(self.global_rank, checkpoint.get("global_step", 0))
 
 
 def ramp(progress: float, start: float, end: float) -> float:

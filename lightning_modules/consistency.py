@@ -21,6 +21,8 @@ class ConsistencyModule(GaussianNoiseModule):
         entropy_weight: The weight of the entropy (η).
     """
 
+    soft_labels = False
+
     def __init__(
         self,
         network: nn.Module,

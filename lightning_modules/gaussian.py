@@ -13,6 +13,8 @@ from certgap.execution.modes import eval_mode
 from certgap.lightning_modules.base import CertifiedModule
 
 VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
+#: Each speed-up takes many steps' time to make, so images of further shapes go through the plain network.
+MOST_FAST_SHAPES = 8
 
 
 class GaussianNoiseModule(CertifiedModule):
@@ -39,7 +41,9 @@ class GaussianNoiseModule(CertifiedModule):
         check_positive("sigma", sigma)
         super().__init__(network, optimizer, lr_scheduler)
         self.sigma = sigma
-        self._fast: Forward | None = None
+        #: A faster form of the network for each shape of training image, good while the layers are `_layers`.
+        self._fast: dict[torch.Size, Forward] = {}
+        self._layers: list[object] = []
 
     def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
         return {"loss": F.cross_entropy(self.logits(images + self.noise(images, 1))[0], labels)}
@@ -53,24 +57,39 @@ class GaussianNoiseModule(CertifiedModule):
 
     def logits(self, noisy: Tensor) -> Tensor:
         """Float32 logits shaped (copies, images, classes), for inputs shaped as `noise` gives them."""
-        return (self._fast or self.network)(noisy.flatten(0, 1)).float().unflatten(0, noisy.shape[:2])
+        forward = self._fast.get(noisy.shape[2:], self.network)
+        return forward(noisy.flatten(0, 1)).float().unflatten(0, noisy.shape[:2])
 
     def on_train_batch_start(self, batch: list[Tensor], batch_idx: int) -> None:
-        if self._fast is None and isinstance(batch[0], Tensor) and batch[0].is_floating_point():
-            example = batch[0][:4].to(self.device)
+        self._drop_outdated()
+        images = batch[0] if isinstance(batch, list | tuple) else None
+        if not isinstance(images, Tensor) or not images.is_floating_point():  # which the step refuses by name
+            return
+        if images.shape[1:] not in self._fast and len(self._fast) < MOST_FAST_SHAPES:
+            example = images[:4].to(self.device)
             noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
             with eval_mode(self.network):
                 bf16 = self.trainer.precision != "32-true"
-                self._fast = for_training(self.network, example + self.sigma * noise, bf16)
+                self._fast[images.shape[1:]] = for_training(self.network, example + self.sigma * noise, bf16)
+
+    def _drop_outdated(self) -> None:
+        """Forget the speed-ups once a layer is replaced, reparametrised or hooked, as pruning does."""
+        layers: list[object] = [
+            (layer, type(layer), *layer._forward_pre_hooks, *layer._forward_hooks, *map(id, layer._parameters.values()))
+            for layer in self.network.modules()
+        ]
+        if layers != self._layers:
+            self._fast, self._layers = {}, layers
 
     def on_fit_end(self) -> None:
-        self._fast = None
+        self._fast, self._layers = {}, []
 
     def __getstate__(self) -> dict[str, object]:
         """A copy must not run the original's weights through `_fast`."""
-        return super().__getstate__() | {"_fast": None}
+        return super().__getstate__() | {"_fast": {}, "_layers": []}
 
     def validation_metrics(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        self._drop_outdated()
         draws = (self.logits(images + self.noise(images, 1))[0] for _ in range(VALIDATION_DRAWS))
         votes = torch.stack([logits.argmax(1) == labels for logits in draws]).sum(0).cpu()
         radii = signed_radius(votes.numpy(), 0, VALIDATION_DRAWS, VALIDATION_ALPHA, "cohen").clip(min=0)

@@ -13,6 +13,7 @@ from certgap.certification.layer_rules import layers_of
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
 from certgap.execution.cpu.fast_layers import channels_last
 from certgap.lightning_modules.base import CertifiedModule, ramp
+from certgap.lightning_modules.pruning import masks_applied
 
 
 class IBPModule(CertifiedModule):
@@ -31,6 +32,7 @@ class IBPModule(CertifiedModule):
     """
 
     monitor = "val/verified"
+    soft_labels = False
 
     def __init__(
         self,
@@ -76,6 +78,6 @@ class IBPModule(CertifiedModule):
 
     def _margins(self, images: Tensor, labels: Tensor, epsilon: float) -> Tensor:
         # Half-widths are small differences of large numbers, which half precision would lose.
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False), masks_applied(self.network):
             radii = images.new_full((len(images),), epsilon)
             return interval_margins(layers_of(self.network), images, radii, self.norm, labels)

@@ -25,6 +25,8 @@ class MACERModule(GaussianNoiseModule):
         early_copies: Copies until then. By default `copies`; 1 makes that phase plain Gaussian training.
     """
 
+    soft_labels = False
+
     def __init__(
         self,
         network: nn.Module,

@@ -26,6 +26,8 @@ class SmoothAdvModule(GaussianNoiseModule):
         warmup: The share of training over which ε rises from 0.
     """
 
+    soft_labels = False
+
     def __init__(
         self,
         network: nn.Module,
