@@ -2,12 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -16,14 +15,12 @@ from certgap.certification import Certifier, check_images
 from certgap.errors import InputError
 from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_narrow_conv, logits_of
-from certgap.lightning_modules import checkpoint as checkpoints
+from certgap.lightning_modules.checkpointed import CheckpointedModule
 from certgap.lightning_modules.labels import class_labels
 from certgap.lightning_modules.seeding import branch_generators
-from certgap.networks import Network
-from certgap.networks.weights import check_fits
 
 
-class CertifiedModule(LightningModule, ABC):
+class CertifiedModule(CheckpointedModule, ABC):
     """A network and a way to train it. Subclasses give the loss, a validation metric and their kind of certifier.
 
     Args:
@@ -71,11 +68,13 @@ class CertifiedModule(LightningModule, ABC):
         return self.network(images)
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         self._steps, self._needs_float32 = 0, {}
         if stage in ("fit", "validate"):  # before the loaders draw the seeds of their workers
             branch_generators(self.global_rank, self.global_step)
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         self._steps = 0  # both again, since a subclass often replaces `setup`
         branch_generators(self.global_rank, self.global_step)
 
@@ -148,16 +147,13 @@ class CertifiedModule(LightningModule, ABC):
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        spec = self.network.spec if type(self.network) is Network else None
-        checkpoint[checkpoints.KEY] = checkpoints.describe(type(self).__name__, spec)
+    def _image_shapes(self) -> Iterable[Sequence[int]]:
+        return self._needs_float32
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.description(checkpoint)
-        check_fits(self, checkpoint["state_dict"], "the checkpoint")
-        if (
-            self._trainer is not None and self.trainer.state.fn == "fit"
-        ):  # the loaders start before the step is restored
+        super().on_load_checkpoint(checkpoint)
+        # The loaders start before Lightning restores the step.
+        if self._trainer is not None and self.trainer.state.fn == "fit":
             branch_generators(self.global_rank, checkpoint.get("global_step", 0))
 
 

@@ -1,7 +1,6 @@
 """Preparing a command line for LightningCLI: config files, and the model that a checkpoint describes."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -10,14 +9,14 @@ from typing import Any
 import yaml
 
 from certgap import lightning_modules
+from certgap.cli import values
 from certgap.errors import MAX_CONFIG_BYTES, InputError, one_line
-from certgap.lightning_modules.checkpoint import description
+from certgap.lightning_modules.checkpoint import description, trained_on
+from certgap.lightning_modules.trained_on import TrainedOn
 from certgap.networks.weights import read_file
 from certgap.tabular import read_text
 
 MAX_CONFIG_VALUES = 1_000_000
-#: Counts are often written like 1e5, which the parser would take for a fraction and refuse.
-_POWER = re.compile(r"\d+[eE]\+?\d\d?$")
 
 
 @dataclass(frozen=True)
@@ -26,19 +25,24 @@ class Arguments:
 
     line: list[str]
     checkpoint: Path | None = None
-    #: The settings of the module, and of its `Network`, when it was trained.
+    #: The name of the module's class and its settings, when it was trained.
+    module: str | None = None
     trained_with: dict[str, Any] = field(default_factory=dict)
+    trained_on: TrainedOn | None = None
+    #: The names of the data module's settings that the user has given.
+    data_given: frozenset[str] = frozenset()
 
 
 def prepare(arguments: list[str]) -> Arguments:
     """Put the checkpoint's model first, so that configs and options override it and are never ignored."""
     command, line, checkpoint, has_model = arguments[0], [], None, False
+    data_given: set[str] = set()
     rest = iter(arguments[1:])
     for argument in rest:
         option, equals, value = argument.partition("=")
         if option not in ("--config", "-c", "--ckpt_path"):
-            last = value if equals else argument
-            line.append(argument.removesuffix(last) + str(int(float(last))) if _POWER.match(last) else argument)
+            line.append(argument)
+            data_given |= {option.rpartition(".")[2]} if option.startswith("--data.") else set()
             has_model |= option == "--model"
             continue
         if not (value := value if equals else next(rest, "")):
@@ -48,11 +52,14 @@ def prepare(arguments: list[str]) -> Arguments:
             continue
         config = read_config(value)
         checkpoint, has_model = config.pop("ckpt_path", None) or checkpoint, has_model or "model" in config
-        line.append(f"--config={yaml.safe_dump(config, sort_keys=False, default_flow_style=True, allow_unicode=True)}")
+        line.append(f"--config={values.dump(config)}")
+        data = config.get("data")
+        if isinstance(data, dict) and isinstance(data := data.get("init_args", data), dict):
+            data_given |= data.keys()
     if checkpoint is None:
         return Arguments([command, *line])
 
-    path = Path(checkpoint).expanduser()
+    path = Path(str(checkpoint)).expanduser()
     content = read_file(path)
     entry, settings = description(content), dict(content.get("hyper_parameters", {}))
     # A checkpoint may name only our own classes: importing any other would run code of its choosing.
@@ -64,8 +71,9 @@ def prepare(arguments: list[str]) -> Arguments:
     if ours and command != "fit":
         network = {"network": {"class_path": "certgap.networks.Network", "init_args": entry["network"]}}
         model = {"class_path": entry["module"], "init_args": settings | (network if entry["network"] else {})}
-        line.insert(0, f"--model={yaml.safe_dump(json.loads(json.dumps(model)), default_flow_style=True)}")
-    return Arguments([command, *line, f"--ckpt_path={path}"], path, settings | (entry["network"] or {}))
+        line.insert(0, f"--model={values.dump(json.loads(json.dumps(model)))}")
+    line = [command, *line, f"--ckpt_path={path}"]
+    return Arguments(line, path, entry["module"], settings, trained_on(entry), frozenset(data_given))
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -75,7 +83,7 @@ def read_config(name: str) -> dict[str, Any]:
     if not path.is_file() and len(path.parts) == 1 and bundled.is_file():
         path = bundled
     try:
-        config = yaml.load(read_text(path, MAX_CONFIG_BYTES), _Loader)
+        config = yaml.load(read_text(path, MAX_CONFIG_BYTES), values.Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"config {path} is not valid YAML: {one_line(error)}") from error
     if not isinstance(config, dict):
@@ -87,19 +95,3 @@ def read_config(name: str) -> dict[str, Any]:
         value = pending.pop()
         pending.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
     raise InputError(f"config {path} holds more than the limit of {MAX_CONFIG_VALUES:,} values")
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where YAML loaders silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.YAMLError(f"the key {key.value!r} is given twice, again on line {key.start_mark.line + 1}")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("!power", _POWER, list("0123456789"))
-_Loader.add_constructor("!power", lambda _, node: int(float(node.value)))

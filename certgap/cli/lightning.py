@@ -1,21 +1,28 @@
 """`certgap fit`, `validate` and `test`, through LightningCLI."""
 
+import inspect
 import logging
 import re
 import sys
 import warnings
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-import certgap.datamodules  # noqa: F401 (so that short class names resolve)
 from certgap.callbacks import CertifyAttackCallback
+from certgap.cli import values
 from certgap.cli.arguments import Arguments, prepare
+from certgap.cli.outcome import Outcome
+from certgap.cli.saving import LOGS, LastCheckpoint, SaveConfig, is_remote, version_of
+from certgap.datamodules.base import ImageDataModule  # with its package, so that short class names resolve
 from certgap.errors import InputError, one_line
 from certgap.evaluation.run import Settings
 from certgap.evaluation.signals import TERMINATED
@@ -58,6 +65,17 @@ def quieten_lightning() -> None:
 
 
 class _Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["parser_mode"] = values.MODE
+        super().__init__(*args, **kwargs)
+
+    def add_argument(self, *args: Any, **kwargs: Any) -> Any:
+        if "type" in kwargs:
+            kwargs["type"] = values.lenient(kwargs["type"])
+        elif hint := getattr(kwargs.get("action"), "_typehint", None):  # as a signature's compound types arrive
+            kwargs["action"]._typehint = values.lenient(hint)
+        return super().add_argument(*args, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         # For an optional setting, jsonargparse also lists why the value is not None, and repeats the value.
         noise = r"Does not validate against .*|Subtypes: .*|Errors:|- Expected a <class 'NoneType'>|Given value.*"
@@ -76,7 +94,7 @@ class _CLI(LightningCLI):
             parser_class=_Parser,
             seed_everything_default=0,
             trainer_defaults={"default_root_dir": "runs", "enable_model_summary": False},
-            save_config_kwargs={"overwrite": True},
+            save_config_callback=SaveConfig,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
@@ -92,6 +110,32 @@ class _CLI(LightningCLI):
 
     def _parse_ckpt_path(self) -> None:
         """LightningCLI would let the checkpoint override the command line. `prepare` has done the opposite."""
+
+    def before_instantiate_classes(self) -> None:
+        self.config = values.plain(self.config)
+        if is_remote(root := self._get(self.config, "trainer.default_root_dir")):
+            raise InputError(f"default_root_dir {root} is a URL: give a local folder, and copy it afterwards")
+        data, trained_on = self._get(self.config, "data"), self.arguments.trained_on
+        if not data or not trained_on or not issubclass(kind := resolve_name(data.class_path), ImageDataModule):
+            return
+        settings, parameters = data.get("init_args", {}), inspect.signature(kind).parameters
+
+        def is_open(name: str) -> bool:
+            if name not in parameters or name not in settings:
+                return False
+            given = name in self.arguments.data_given or settings[name] != parameters[name].default
+            return settings[name] is None or not given
+
+        supplied = trained_on.data_settings(None if is_open("size") else settings.get("size"))
+        if names := [name for name in supplied if is_open(name) and settings[name] != supplied[name]]:
+            rank_zero_only(print)(f"Using the checkpoint's {', '.join(f'`{name}`' for name in names)} for the data.")
+        for name in names:
+            settings[name] = supplied[name]
+
+    def _resumed(self) -> Path | None:
+        """The checkpoint, unless the method or one of its settings has changed, which makes this a new training."""
+        same = all(self.arguments.trained_with.get(name, now) == now for name, now in self.model.hparams.items())
+        return self.arguments.checkpoint if same and self.arguments.module == type(self.model).__name__ else None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = {**self._get(self.config_init, "trainer"), **kwargs}
@@ -113,8 +157,12 @@ class _CLI(LightningCLI):
         else:
             if settings["max_epochs"] is None and settings["max_steps"] == -1:
                 settings["max_epochs"] = 10
-            if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in given):
-                extra.append(ModelCheckpoint(filename="last", enable_version_counter=False))
+            extra.append(Outcome())
+            if settings["enable_checkpointing"] is not False and not settings["fast_dev_run"]:
+                extra.append(LastCheckpoint(resumed := self._resumed()))
+                root = Path(settings["default_root_dir"] or ".").expanduser()
+                if resumed and settings["logger"] in (None, True) and (version := version_of(resumed, root / LOGS)):
+                    settings["logger"] = TensorBoardLogger(root, LOGS, version)
             on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
             if settings["precision"] is None and has_bf16(torch.device("cuda" if on_gpu else "cpu")):
                 settings["precision"] = "bf16-mixed"
@@ -134,9 +182,6 @@ class _CLI(LightningCLI):
             loaded = True
         if loaded and self.arguments.checkpoint:  # as when the config of a fine-tuning is given again
             rank_zero_only(print)(f"Using the weights of {self.arguments.checkpoint}, in place of the network's own.")
-        for name in spec.keys() & self.arguments.trained_with.keys() & {"mean", "std"}:
-            if spec[name] != (stored := self.arguments.trained_with[name]):
-                raise InputError(f"the network's {name} is {spec[name]}, but the checkpoint's weights need {stored}")
         if self.subcommand != "fit" and self.arguments.checkpoint is None and not loaded:
             other = "its `weights` or `pretrained`" if spec else "a state dict as --weights"
             raise InputError(f"the network is untrained: give --ckpt_path, or {other}")
@@ -149,10 +194,6 @@ class _CLI(LightningCLI):
 
     def fit(self, **kwargs: Any) -> None:
         self.trainer.fit(**kwargs, weights_only=True)
-        if self.trainer.is_global_zero:
-            print(", ".join(f"{name} {value:.4g}" for name, value in self.trainer.callback_metrics.items()))
-            if path := getattr(self.trainer.checkpoint_callback, "best_model_path", None):
-                print(f"Checkpoint: {path}")
 
     def validate(self, **kwargs: Any) -> None:
         self.trainer.validate(**kwargs, weights_only=True)
