@@ -108,9 +108,10 @@ class CheckpointedModule(LightningModule):
         trainer = self.trainer
         if not (shapes := [list(shape) for shape in self._image_shapes()]):  # no step has run
             return
-        sides = (getattr(trainer.datamodule, name, None) for name in ("size", "resize"))  # type: ignore[attr-defined]
-        size, resize = (side if type(side) is int else None for side in sides)
-        self.trained_on = TrainedOn(class_names(trainer.train_dataloader), shapes, size, resize)
+        kinds = {"size": int, "resize": int, "background": str}
+        found: dict[str, Any] = {name: getattr(trainer.datamodule, name, None) for name in kinds}  # type: ignore[attr-defined]
+        settings = {name: value for name, value in found.items() if type(value) is kinds[name]}
+        self.trained_on = TrainedOn(class_names(trainer.train_dataloader), shapes, **settings)
 
         # A training that was once stopped within an epoch runs out of epochs before it runs out of steps.
         out_of_epochs = 0 < (trainer.max_epochs or 0) <= trainer.current_epoch and not trainer.should_stop
@@ -145,6 +146,7 @@ class CheckpointedModule(LightningModule):
         self._check_classes(loaders)
         if self.trained_on and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
             self.trained_on.check_shape(batch[0].shape[1:])
+            self.trained_on.check_background(getattr(self.trainer.datamodule, "background", None))  # type: ignore[attr-defined]
         if self._unfinished:
             done, planned = self._unfinished
             self.print(f"Warning: these weights are from an unfinished training, at step {done:,} of {planned:,}.")

@@ -21,16 +21,18 @@ class TrainedOn:
         shapes: Each shape of image that training or its validation met, channels first.
         size: The data module's `size`, if it cropped the images.
         resize: Its `resize`.
+        background: Its colour behind transparent pixels.
     """
 
     classes: list[str] | None = None
     shapes: Sequence[list[int]] = ()
     size: int | None = None
     resize: int | None = None
+    background: str | None = None
 
     def data_settings(self, size: int | None) -> dict[str, object]:
         """The data module's settings that read images as in training, where the user has given this `size` or none."""
-        settings: dict[str, object] = {"classes": self.classes}
+        settings: dict[str, object] = {"classes": self.classes, "background": self.background}
         if size in (None, self.size):
             settings |= {"size": self.size, "resize": self.resize}
         if self.shapes and len(self.shapes[0]) == 3 and self.shapes[0][0] in (1, 3):
@@ -44,6 +46,11 @@ class TrainedOn:
                 f"the images have shape {list(shape)}, but the model was trained on "
                 f"{' and '.join(map(str, self.shapes[:3]))}: give the data that `size` and those `channels`"
             )
+
+    def check_background(self, background: object) -> None:
+        """Refuse another colour behind transparent pixels, which would invert or erase a drawing."""
+        if self.background and isinstance(background, str) and background != self.background:
+            raise InputError(f"the data's `background` is {background}, but in training it was {self.background}")
 
     def check_classes(self, names: list[str] | None, *, stated: bool) -> None:
         """Refuse labels that mean other classes. Names that the user has `stated` may be new, but may not move."""

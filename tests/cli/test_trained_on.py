@@ -115,6 +115,15 @@ def test_a_resumed_training_keeps_its_classes(checkpoint):
     assert module.trained_on.classes == CLASSES[::-1]
 
 
+def test_another_background_is_refused(checkpoint):
+    module, data = MACERModule.load_from_checkpoint(checkpoint), ImageFolderDataModule("all", 28, channels=1)
+    data.background = "white"
+    Trainer(max_epochs=1, **UNSAVED).fit(module, data)
+    data.background = "black"
+    with pytest.raises(InputError, match="in training it was white"):
+        labels(module, data)
+
+
 def test_torchvision_names_the_same_digits(cli, mnist_root):
     path = last_checkpoint(cli("fit", "-c", "mnist-lenet5-0.5", f"--data.root={mnist_root}", "--trainer.max_steps=1"))
     digits = Subset(datasets.MNIST(mnist_root, False, transforms.ToTensor()), [3])
