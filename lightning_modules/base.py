@@ -1,6 +1,7 @@
 """What all training methods share: optimisation, logging and checkpoints."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -69,6 +70,8 @@ class CertifiedModule(CheckpointedModule, ABC):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        # Lightning remarks on our hook whenever there is a data module, even one that has no such hook.
+        warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule` but")
         self._steps, self._needs_float32 = 0, {}
         if stage in ("fit", "validate"):  # before the loaders draw the seeds of their workers
             branch_generators(self.global_rank, self.global_step)

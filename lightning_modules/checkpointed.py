@@ -109,8 +109,8 @@ class CheckpointedModule(LightningModule):
         if not (shapes := [list(shape) for shape in self._image_shapes()]):  # no step has run
             return
         kinds = {"size": int, "resize": int, "background": str}
-        found: dict[str, Any] = {name: getattr(trainer.datamodule, name, None) for name in kinds}  # type: ignore[attr-defined]
-        settings = {name: value for name, value in found.items() if type(value) is kinds[name]}
+        found = {name: getattr(trainer.datamodule, name, None) for name in kinds}  # type: ignore[attr-defined]
+        settings: dict[str, Any] = {name: value for name, value in found.items() if type(value) is kinds[name]}
         self.trained_on = TrainedOn(class_names(trainer.train_dataloader), shapes, **settings)
 
         # A training that was once stopped within an epoch runs out of epochs before it runs out of steps.

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from lightning import Callback, Trainer, seed_everything
+from lightning import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -125,6 +125,13 @@ def test_labels_that_name_no_class_are_refused_in_any_batch(labels, cause):
     images, good = dataset(4).tensors
     with pytest.raises(InputError, match=cause):
         Trainer(max_epochs=1, **UNSAVED).fit(build(MACERModule), DataLoader([(images, good), (images, labels)], None))
+
+
+def test_a_data_module_draws_no_warning_about_hooks(recwarn):
+    Trainer(max_steps=1, **UNSAVED).fit(
+        build(IBPModule), LightningDataModule.from_datasets(dataset(8), dataset(8), batch_size=8)
+    )
+    assert not [warning for warning in recwarn if "overridden" in str(warning.message)]
 
 
 def test_cross_entropy_trains_on_soft_labels():
