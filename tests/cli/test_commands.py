@@ -14,7 +14,6 @@ from certgap.cli.arguments import read_config
 from certgap.lightning_modules import GaussianNoiseModule
 from certgap.networks import lenet5
 from tests import fake_data
-from tests.networks.test_network import Payload
 
 CONFIGS = sorted(
     path.name.removesuffix(".yaml") for path in files("certgap.configs").iterdir() if path.name.endswith(".yaml")
@@ -25,6 +24,11 @@ FEW_DRAWS = [
     "--evaluation.certifier.samples=12",
     "--evaluation.certifier.selection_samples=2",
 ]
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
 
 
 def summary(folder="out"):

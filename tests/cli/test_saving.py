@@ -11,6 +11,7 @@ import yaml
 from lightning import Trainer
 
 from certgap.lightning_modules import GaussianNoiseModule
+from certgap.networks import lenet5
 from tests.cli.test_commands import FEW_DRAWS, last_checkpoint
 
 ROOT = Path("runs/mnist-lenet5-0.5")
@@ -122,7 +123,7 @@ def test_a_save_that_is_cut_short_leaves_the_one_before(fit, monkeypatch):
     assert step() == STEPS
 
 
-def test_a_requeued_job_goes_on_in_its_checkpoint(fit, monkeypatch):
+def test_a_requeued_job_goes_on_in_its_checkpoint(fit, refused, common, monkeypatch):
     for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "0", "SLURM_JOB_NAME": "job"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
@@ -131,6 +132,8 @@ def test_a_requeued_job_goes_on_in_its_checkpoint(fit, monkeypatch):
         fit("--trainer.max_epochs=3")
     fit("--trainer.max_epochs=3")
     assert step() >= 12 and list(LAST.parent.iterdir()) == [LAST]
+    torch.save(lenet5().state_dict(), "other.pt")
+    assert "hpc_ckpt_1.ckpt" in refused("validate", *common, "--model.network.weights=other.pt")
 
 
 @pytest.mark.parametrize("change", ["--model.sigma=1", "--trainer.default_root_dir=elsewhere", "--ckpt_path=last.ckpt"])
