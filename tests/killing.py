@@ -27,6 +27,7 @@ from certgap.callbacks import CertifyAttackCallback
 from certgap.certification import Smoothing
 from certgap.cli.lightning import quieten_lightning
 from certgap.lightning_modules import GaussianNoiseModule
+from certgap.reporting import load_run
 from tests.oracles import dataset, linear, outcome
 
 IMAGES = 134  # four groups, and a short one
@@ -58,10 +59,10 @@ class OwnDisk(Callback):
         os.chdir(f"machine-{trainer.global_rank}")
 
 
-def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_fork", callbacks=()):
+def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_fork", callbacks=(), certifier=None):
     quieten_lightning()
     attacks = attacks or {"caa": CAA(draws=50, steps=10), "plus": CAAPlus(effort=0.1)}
-    callback = CertifyAttackCallback(None, None, attacks, Smoothing(300), 300, folder)
+    callback = CertifyAttackCallback(None, None, attacks, certifier or Smoothing(300), 300, folder)
     trainer = Trainer(
         accelerator="cpu",
         devices=processes,
@@ -70,7 +71,8 @@ def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_for
         logger=False,
         enable_progress_bar=False,
     )
-    return trainer.test(GaussianNoiseModule(linear(), 0.5), DataLoader(dataset(images)), verbose=False)
+    trainer.test(GaussianNoiseModule(linear(), 0.5), DataLoader(dataset(images)), verbose=False)
+    assert callback.result.path == folder and callback.result.records == load_run(folder).records
 
 
 def _main(folder, processes, settings):

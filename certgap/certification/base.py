@@ -61,6 +61,9 @@ class CertifiedModel(ABC):
     def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
         """The view of an attack on so many images, with its own estimate of σ if it has one."""
 
+    def distrust_screening(self) -> None:  # noqa: B027
+        """Vote without screening from now on, since an audit has failed in this run. By default there is none."""
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold this around any work, for true float32 and for speed."""

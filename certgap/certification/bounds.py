@@ -28,16 +28,17 @@ class IntervalBounds(Certifier):
     """Interval bound propagation, in float64. No point of the box within the radius has another prediction.
 
     Args:
-        norm: 2, or infinity for certification alone.
+        norm: 2, or infinity for certification alone. By default the module's, or else 2.
     """
 
-    norm: float = 2.0
+    norm: float | None = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        check_choice("norm", self.norm, (2, math.inf))
+        if self.norm is not None:
+            check_choice("norm", self.norm, (2, math.inf))
 
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
-        return BoundedModel(network, job, self.norm, crown=False)
+        return BoundedModel(network, job, self.norm or 2.0, crown=False)
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Crown(IntervalBounds):
     """CROWN, intersected with interval bounds at every layer, and so never looser than `IntervalBounds`.
 
     Args:
-        norm: 2, or infinity for certification alone.
+        norm: 2, or infinity for certification alone. By default the module's, or else 2.
     """
 
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
-        return BoundedModel(network, job, self.norm, crown=True)
+        return BoundedModel(network, job, self.norm or 2.0, crown=True)
 
 
 class BoundedModel(CertifiedModel):

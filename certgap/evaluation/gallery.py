@@ -40,9 +40,12 @@ def write_gallery(folder: RunFolder, records: Iterable[Record], read: Callable[[
             write_whole(folder.path / GALLERY, content.getvalue())
 
 
-def read_gallery(folder: RunFolder) -> list[Exhibit]:
-    """The gallery, smallest gap first."""
-    if not (folder.path / GALLERY).exists():
+def read_gallery(folder: RunFolder) -> list[Exhibit] | None:
+    """The gallery, smallest gap first. None if its file is damaged."""
+    if not (path := folder.path / GALLERY).exists():
         return []
-    with np.load(folder.path / GALLERY, allow_pickle=False) as stored:
-        return list(map(Exhibit, stored["index"].tolist(), stored["clean"], stored["example"]))
+    try:
+        with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:
+            return list(map(Exhibit, stored["index"].tolist(), stored["clean"], stored["example"]))
+    except Exception:  # zipfile, zlib and NumPy each have their own errors
+        return None

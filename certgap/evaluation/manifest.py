@@ -5,16 +5,15 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import certgap
 from certgap.errors import InputError
-from certgap.execution.modes import frozen_copy, true_float32
+
+#: The share of the largest logit by which two devices' probes may differ.
+PROBE_TOLERANCE = 1e-3
 
 
 def describe(component: object) -> dict[str, Any]:
@@ -37,31 +36,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))  # an address differs from run to run
 
 
-def hash_weights(network: nn.Module) -> str:
-    """SHA-256 of the parameters and buffers."""
-    digest = hashlib.sha256()
-    for name, tensor in (*network.named_parameters(), *network.named_buffers()):
-        digest.update(f"{name}{list(tensor.shape)}{tensor.dtype}".encode())
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-@torch.no_grad()
-def probe(network: nn.Module, images: Tensor) -> list[float]:
-    """A few logits. They tell apart networks of equal weights whose code differs, as in a normalisation."""
-    with true_float32(images.device):
-        return frozen_copy(network)(images[:2].clone())[:, :10].flatten().tolist()
-
-
-def versions() -> dict[str, str]:
-    """The libraries that results can depend on."""
-    libraries = ("torch", "torchvision", "lightning", "torchmetrics", "timm", "numpy", "scipy")
-    return {"certgap": certgap.__version__} | {name: version(name) for name in libraries}
-
-
-def folder_name(settings: Mapping[str, Any]) -> str:
-    """The default name of a run's folder."""
-    return "certgap-" + hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+def folder_name(identity: Mapping[str, Any]) -> str:
+    """The default name of a run's folder, from its settings and the hashes of its code."""
+    return "certgap-" + hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def merge(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str], where: str) -> dict[str, Any]:
@@ -69,18 +46,37 @@ def merge(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str
     old, new = stored["settings"], wanted["settings"]
     kept = {name: settings for name, settings in old["attacks"].items() if name in started}
     shared = {name: new["attacks"].get(name, settings) for name, settings in kept.items()}
+    code = stored.get("code", wanted["code"] | {"attacks": {}})
+    code = code | {"attacks": {name: value for name, value in code["attacks"].items() if name in started}}
     found = _differences(old | {"attacks": kept}, new | {"attacks": shared})
-    if not found and not np.allclose(
-        stored["probe"], wanted["probe"], rtol=0, atol=1e-3 * np.abs(stored["probe"]).max()
-    ):
-        found = ["the network gives other logits, though its weights are the same"]
-    if found:
+    if found := found or _other_logits(stored, wanted) or _other_code(code, wanted["code"]):
         raise InputError(f"{where} holds a run with other settings ({'; '.join(found)}); use another output_dir")
+
     return {
         **stored,
         "settings": new | {"attacks": kept | new["attacks"]},
+        "code": code | {"attacks": code["attacks"] | wanted["code"]["attacks"]},
         "environments": stored["environments"] + [e for e in wanted["environments"] if e not in stored["environments"]],
     }
+
+
+def _other_logits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    clean = np.abs(stored["probe"]).max()
+    rows = [
+        (stored["probe"], wanted["probe"]),
+        *zip(stored.get("noisy_probe", ()), wanted["noisy_probe"], strict=False),
+    ]
+    same = all(
+        len(old) == len(new) and np.allclose(old, new, rtol=0, atol=PROBE_TOLERANCE * max(np.abs(old).max(), clean))
+        for old, new in rows
+    )
+    return [] if same else ["the network gives other logits, though its weights are the same"]
+
+
+def _other_code(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changed = [f"the {part}" for part in ("network", "certifier") if old[part] != new[part]]
+    changed += [f"attack {name!r}" for name, code in old["attacks"].items() if new["attacks"].get(name, code) != code]
+    return [f"the code of {part}, or a value or network that it uses, has changed" for part in changed]
 
 
 def _differences(old: Any, new: Any, name: str = "") -> list[str]:

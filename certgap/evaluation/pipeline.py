@@ -12,6 +12,7 @@ from certgap.attacks import Attack
 from certgap.certification import CertifiedModel
 from certgap.certification.base import ABSTAIN, derive_seed
 from certgap.errors import InputError
+from certgap.evaluation.gradientless import GradientlessVictim
 from certgap.evaluation.judge import judge
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import AttackRecord, Record
@@ -31,6 +32,16 @@ class Pipeline:
     model: CertifiedModel
     judge_samples: int
     seed: int
+    #: Why the network passes no gradient, if it passes none.
+    no_gradient: str | None = None
+
+    def check_attacks(self, attacks: Mapping[str, Attack], image: Tensor) -> None:
+        """Refuse an attack that needs a gradient which the network does not pass."""
+        if self.no_gradient:
+            with self.model.running():
+                for name, attack in attacks.items():
+                    victim = self.model.victim(1, self.judge_samples, derive_seed(self.seed, "trial"), attack.sigma)
+                    GradientlessVictim(victim, name, self.no_gradient).try_out(attack, image[None])
 
     def certify(self, indices: list[int], images: Tensor, labels: Tensor) -> list[Record]:
         """Records without attacks."""
@@ -67,11 +78,12 @@ class Pipeline:
         radii = images.new_tensor([record.radius for record in records])
         started = time.perf_counter()
         victim = self.model.victim(len(images), self.judge_samples, derive_seed(seed, "noise"), attack.sigma)
+        shown = GradientlessVictim(victim, name, self.no_gradient) if self.no_gradient else victim
         with borrowed_generators(images.device, derive_seed(seed, "global")):
             if attack.sigma is not None:  # the true certificate would give the true σ away
                 look = victim.observe(images, torch.arange(len(images), device=images.device), OWN_CERTIFICATE_DRAWS)
                 radii = look.radius * (look.prediction == labels)
-            points, classes = attack.propose(victim, images.clone(), labels.clone(), radii)
+            points, classes = attack.propose(shown, images.clone(), labels.clone(), radii)
         draws = victim.draws.tolist()
         seconds = time.perf_counter() - started
 

@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +21,18 @@ from certgap.evaluation.records import Record
 FORMAT = 1
 MANIFEST, RECORDS, SUMMARY, REPORT = "run.json", "records.jsonl", "summary.json", "report.html"
 EXAMPLES, GALLERY, WORK = "examples", "gallery.npz", ".certgap"
+#: True in the manifest from a failed screening audit until the records are dropped.
+DISCREDITED = "discredited"
+#: The keys that every manifest has, and those of its settings.
+_KEYS = {"settings", "probe", "classes", "class_names", "ceiling", "group_size", "environments"}
+_SETTINGS = {"certifier", "attacks", "judge_samples", "seed", "images", "images_sha256", "weights_sha256"}
+
+
+def local_path(name: str, path: str | Path) -> Path:
+    """Refuse a URL, which `Path` would take for a local folder such as `s3:`."""
+    if re.match(r"[A-Za-z][\w+.-]+:([/\\:]|$)", str(path)):
+        raise InputError(f"{name} is the URL {path}, and certgap writes no remote files: give a local or mounted path")
+    return Path(path).expanduser()
 
 
 def example_path(attack: str, index: int) -> str:
@@ -54,17 +68,37 @@ class RunFolder:
             raise InputError(f"cannot write to {self.path}: {error.strerror or error}") from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        """The manifest or the summary, if it is there."""
+        """The manifest or the summary, unless it is missing or damaged."""
         if not (path := self.path / name).exists():
             return None
         try:
             content = json.loads(path.read_bytes())
             version = int(content["format_version"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} was not written by certgap, or is damaged") from error
+            whole = version > FORMAT or (content.keys() >= _KEYS and content["settings"].keys() >= _SETTINGS)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return None
         if version > FORMAT:
             raise InputError(f"{path} has format version {version}, and this certgap reads up to {FORMAT}: upgrade it")
-        return content
+        return content if whole else None
+
+    def read_manifest(self) -> dict[str, Any] | None:
+        """The manifest, from its copy in the summary if need be. None if the folder has none."""
+        manifest, summary = self.read_json(MANIFEST), self.read_json(SUMMARY)
+        if manifest is None and summary is not None:
+            return {key: value for key, value in summary.items() if key != "metrics"}
+        if manifest is None and (self.path / MANIFEST).exists():
+            raise InputError(
+                f"{self.path / MANIFEST} is damaged or was not written by certgap, and there is no intact {SUMMARY} "
+                "to rebuild it from: restore it from a copy, or run the test again with another output_dir"
+            )
+        return manifest
+
+    @contextmanager
+    def editing_manifest(self) -> Iterator[dict[str, Any]]:
+        """Change the manifest, while other ranks may do the same."""
+        with self.writing(), FileLock(self.path / WORK / "manifest.lock"):
+            yield (manifest := self.read_manifest() or {})
+            self.write_json(MANIFEST, manifest)
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         """Write the manifest or the summary."""
@@ -73,13 +107,12 @@ class RunFolder:
 
     def check_ours(self) -> None:
         """Refuse a folder in which someone else's files, or a newer certgap's, have our names."""
-        if self.read_json(MANIFEST) is None:
+        if self.read_manifest() is None:
             for name in (RECORDS, SUMMARY, REPORT, EXAMPLES, GALLERY):
                 if (self.path / name).exists():
                     raise InputError(
                         f"{self.path} holds {name}, but no {MANIFEST}: it is not a certgap run; use another output_dir"
                     )
-        self.read_json(SUMMARY)
 
     def read_records(self) -> dict[int, Record]:
         """The newest record of each image. A line that a dying writer tore counts as not written."""
@@ -89,7 +122,7 @@ class RunFolder:
                 for line in lines:
                     try:
                         record = Record.from_json(line)
-                    except (ValueError, TypeError, KeyError):
+                    except (ValueError, TypeError, KeyError, AttributeError):
                         continue
                     records[record.index] = record
         return dict(sorted(records.items()))
@@ -118,7 +151,7 @@ class RunFolder:
         """An example, unless its file is missing or damaged."""
         try:
             return np.load(self.path / example_path(attack, index), allow_pickle=False)
-        except (OSError, ValueError, EOFError):
+        except Exception:  # NumPy's parser fails in many ways
             return None
 
     def mark_incomplete(self) -> None:
@@ -126,6 +159,35 @@ class RunFolder:
         with self.writing():
             for name in (SUMMARY, REPORT, GALLERY):
                 (self.path / name).unlink(missing_ok=True)
+
+    def drop_records(self) -> None:
+        """Remove all results."""
+        self.mark_incomplete()
+        with self.writing():
+            (self.path / RECORDS).unlink(missing_ok=True)
+        shutil.rmtree(self.path / EXAMPLES, ignore_errors=True)
+
+    def drop_attack(self, name: str) -> dict[int, Record]:
+        """Remove one attack's results. Returns the records that are left."""
+        self.write_records(
+            replace(record, attacks={key: found for key, found in record.attacks.items() if key != name})
+            for record in self.read_records().values()
+        )
+        shutil.rmtree((self.path / example_path(name, 0)).parent, ignore_errors=True)
+        return self.read_records()
+
+    def set_aside(self) -> Path:
+        """Move the run into a new folder inside this one, where it still opens. Returns that folder."""
+        number = 1
+        while (target := self.path / f"superseded-{number}").exists():
+            number += 1
+        with self.writing():
+            target.mkdir()
+            RunFolder(target).write_json(MANIFEST, self.read_manifest() or {})
+            for name in (REPORT, GALLERY, EXAMPLES, RECORDS, SUMMARY):
+                if (self.path / name).exists():
+                    (self.path / name).rename(target / name)
+        return target
 
 
 def _lines(records: Iterable[Record]) -> bytes:

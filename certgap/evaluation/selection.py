@@ -1,16 +1,26 @@
 """The chosen test images, read by index and checked."""
 
 import hashlib
+import random
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from scipy.special import chdtrc
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 from certgap.certification import check_images
 from certgap.errors import MAX_IMAGES, InputError, check_count, one_line
+
+#: The chance of leaving even spacing on a shuffled set, and the most images whose labels are compared to decide it.
+SPACING_LEVEL, SPACING_IMAGES = 1e-4, 500
+#: To take the classes in proportion, at most so many labels are read for each image that is chosen.
+POOL = 30
 
 
 def check_selection(images: int | None, indices: Sequence[int] | None) -> None:
@@ -34,6 +44,8 @@ class Selection:
     dataset: Dataset[Any]
     indices: list[int]
     collate: Callable[[Any], Any]
+    #: What a reader of the results must know about the choice.
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -62,6 +74,45 @@ class Selection:
         elif max(indices) >= size:
             raise InputError(f"index {max(indices)} is past the end of the test set, which has {size} images")
         return cls(dataset, sorted(map(int, indices)), collate or default_collate)
+
+    def representative(self) -> "Selection":
+        """Evenly spaced images, unless their spacing falls in step with the labels, as 10 does with `i % 10`.
+
+        The labels are compared with those of one image at a random place in each interval. If the two differ by
+        more than chance, the images are spaced evenly in the order of their labels. Every run makes the same choice.
+        """
+        size, count = len(self.dataset), len(self.indices)  # type: ignore[arg-type]
+        if count == size or count < 3:
+            return self
+        chance = random.Random(0)
+        others = [int((row + chance.random()) * size / count) for row in range(count)]
+        rows = sorted(range(count), key=lambda _: chance.random())[:SPACING_IMAGES]
+        even, spread = (Counter(self._label(indices[row]) for row in rows) for indices in (self.indices, others))
+        # Pearson's χ² for two samples of one size.
+        statistic = sum((even[label] - spread[label]) ** 2 / total for label, total in (even + spread).items())
+        if (classes := len(even + spread)) > 1 and chdtrc(classes - 1, statistic) < SPACING_LEVEL:
+            note = (
+                f"The labels repeat in step with {count:,} evenly spaced images, which would misrepresent the classes. "
+                "So the images are taken from each class in proportion; `indices` chooses others."
+            )
+            pool = sorted(sorted(chance.sample(range(size), min(size, POOL * count))), key=self._label)
+            return replace(self, indices=sorted(pool[i * len(pool) // count] for i in range(count)), notes=(note,))
+        if len(even) == 1 < classes:
+            note = f"All {count:,} images are of one class, and the test set has others: take more, or give `indices`."
+            return replace(self, notes=(note,))
+        return self
+
+    def _label(self, index: int) -> int:
+        """Without decoding the image, if the data set lists its labels."""
+        for name in ("targets", "labels", "samples"):
+            listed = getattr(self.dataset, name, None)
+            with suppress(TypeError, ValueError, LookupError, RuntimeError):
+                if listed is not None and len(listed) == len(self.dataset):  # type: ignore[arg-type]
+                    if name != "samples":
+                        return int(listed[index])
+                    if isinstance(listed[index][0], str | Path):  # pairs of a file and its label
+                        return int(listed[index][1])
+        return int(self.read([index])[1])
 
     def read(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Float32 images in [0, 1] and their labels, on the CPU."""

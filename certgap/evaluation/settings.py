@@ -1,14 +1,19 @@
 """What to evaluate, checked before any work."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from certgap.attacks import Attack, CAAPlus
 from certgap.certification import Certifier
 from certgap.errors import MAX_DRAWS, InputError, check_count
-from certgap.evaluation.run_folder import example_path
+from certgap.evaluation.run_folder import example_path, local_path
 from certgap.evaluation.selection import check_selection
+
+
+def with_norm(certifier: Certifier, norm: float = 2.0) -> Certifier:
+    """The certifier, in this norm unless it was given its own."""
+    return replace(certifier, norm=norm) if certifier.norm is None else certifier
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Settings:
         check_selection(self.images, self.indices)
         check_count("judge_samples", self.judge_samples, MAX_DRAWS)
         check_count("seed", self.seed, (1 << 64) - 1, least=0)
+        if self.output_dir is not None:
+            local_path("output_dir", self.output_dir)
         if not isinstance(self.attacks, Mapping | None):
             raise InputError('attacks must map names to attacks, as in {"caa": CAA()}')
         for name, attack in (self.attacks or {}).items():
@@ -36,6 +43,7 @@ class Settings:
 
     def attacks_for(self, certifier: Certifier) -> dict[str, Attack]:
         """The attacks to run against a certifier, once they are known to suit it."""
+        certifier = with_norm(certifier)
         if self.attacks is None:
             attacks: dict[str, Attack] = {"caa_plus": CAAPlus()} if certifier.norm == 2 else {}
         else:

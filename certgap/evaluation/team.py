@@ -33,6 +33,8 @@ class Team:
         self.size = distributed.get_world_size() if is_distributed else 1
         self._session = Path()
         self._failure: str | None = None
+        #: Counts the calls of `working`, each of which has its own claims and reports.
+        self._round = 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank."""
@@ -94,7 +96,7 @@ class Team:
         """Whether this rank is the first to ask for a group. A faster rank so takes more of them."""
         try:
             if self.size > 1:
-                (self._session / f"group-{group}").touch(exist_ok=False)
+                self._note(f"group-{group}").touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
@@ -102,11 +104,11 @@ class Team:
     def report(self, images: int) -> None:
         """Tell the others how many images this rank has finished."""
         if self.size > 1:
-            write_whole(self._session / f"{self.rank}.progress", str(images).encode())
+            write_whole(self._note(f"{self.rank}.progress"), str(images).encode())
 
     def finished_by_others(self) -> int:
         """The images that the other ranks have reported."""
-        reports = (self._session / f"{rank}.progress" for rank in range(self.size) if rank != self.rank)
+        reports = (self._note(f"{rank}.progress") for rank in range(self.size) if rank != self.rank)
         return sum(int(path.read_bytes()) for path in reports if path.exists())
 
     @contextmanager
@@ -115,6 +117,7 @@ class Team:
 
         A failure elsewhere arrives as SIGTERM, so hold `sigterm_exits` around this.
         """
+        self._round += 1
         over = threading.Event()
         watcher = threading.Thread(target=self._watch, args=(over,), daemon=True)
         try:
@@ -122,8 +125,8 @@ class Team:
                 watcher.start()
                 yield
                 if self.size > 1:
-                    (self._session / f"{self.rank}.done").touch()
-                    while not all((self._session / f"{rank}.done").exists() for rank in range(self.size)):
+                    self._note(f"{self.rank}.done").touch()
+                    while not all(self._note(f"{rank}.done").exists() for rank in range(self.size)):
                         if self._failure:
                             raise InputError(self._failure)
                         while_waiting()
@@ -137,6 +140,9 @@ class Team:
             with suppress(OSError):  # on a full disk, the others see this rank's lock come free instead
                 write_whole(self._session / f"{self.rank}.failed", self._message(error).encode())
             raise
+
+    def _note(self, name: str) -> Path:
+        return self._session / f"{self._round}-{name}"
 
     def _watch(self, over: threading.Event) -> None:
         while self.size > 1 and not over.wait(POLL_SECONDS):

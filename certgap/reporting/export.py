@@ -9,7 +9,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from certgap.errors import InputError
-from certgap.evaluation.run_folder import write_whole
+from certgap.evaluation.run_folder import local_path, write_whole
 from certgap.reporting.certification_log import format_log
 from certgap.reporting.figures import attack_plots, gap_plot
 from certgap.reporting.runs import Run, distinctly_named
@@ -32,7 +32,7 @@ _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
 
 def export(runs: Sequence[Run], folder: str | Path) -> Path:
     """Write each table as CSV, Markdown and LaTeX, each figure as PDF, and each run as a certification log."""
-    folder, runs = Path(folder).expanduser(), distinctly_named(list(runs))
+    folder, runs = local_path("the export's folder", folder), distinctly_named(list(runs))
     if unfinished := [run.name for run in runs if not run.complete]:
         raise InputError(
             f"{unfinished[0]} is incomplete, and an exported table would not show it: finish the run first"

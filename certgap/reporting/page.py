@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from certgap.errors import InputError
-from certgap.evaluation.run_folder import write_whole
+from certgap.evaluation.run_folder import local_path, write_whole
 from certgap.reporting.figures import attack_plots, gap_plot
 from certgap.reporting.runs import Run, comparison_notices, distinctly_named
 from certgap.reporting.tables import certification_table, run_tables
@@ -19,7 +19,7 @@ from certgap.reporting.tables import certification_table, run_tables
 
 def write_report(runs: Sequence[Run], output: str | Path) -> Path:
     """Write one page about the runs, side by side. Returns its path."""
-    output, runs = Path(output).expanduser(), distinctly_named(list(runs))
+    output, runs = local_path("the report's file", output), distinctly_named(list(runs))
     if output.suffix.lower() not in (".html", ".htm"):  # which also keeps a slip from overwriting a log or records
         raise InputError(f"the report is an HTML file, so its name must end in .html, unlike {output}")
     templates = Environment(loader=PackageLoader("certgap.reporting", "."), autoescape=True, undefined=StrictUndefined)

@@ -8,7 +8,7 @@ from typing import Any
 from certgap.errors import InputError
 from certgap.evaluation.gallery import Exhibit, read_gallery
 from certgap.evaluation.records import Record
-from certgap.evaluation.run_folder import MANIFEST, RECORDS, SUMMARY, RunFolder
+from certgap.evaluation.run_folder import DISCREDITED, GALLERY, MANIFEST, RECORDS, SUMMARY, RunFolder
 from certgap.evaluation.summary import Columns, alerts, summarise
 from certgap.reporting.certification_log import read_log
 
@@ -60,6 +60,7 @@ class Run:
                 f"The data names {len(names)} classes, and the network has {self.manifest['classes']}: "
                 "check that the labels count as the logits do."
             )
+        found += self.manifest.get("notes", [])
         if not self.complete:
             done = f"{len(self.records):,} of {self.settings['images']:,} images are finished"
             left_out = "".join(
@@ -92,18 +93,23 @@ def load_run(path: str | Path) -> Run:
     if not path.is_dir():
         return Run(path.stem, path, read_log(path))
     folder = RunFolder(path)
-    if (manifest := folder.read_json(MANIFEST)) is None:
+    if (manifest := folder.read_manifest()) is None:
         inside = "".join(f"; try {found.parent}" for found in sorted(path.glob(f"*/{MANIFEST}"))[:1])
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}{inside}")
+    if manifest.get(DISCREDITED):
+        raise InputError(f"a screening audit failed in {path}, which discredits its records: run the same test again")
     records, settings = list(folder.read_records().values()), manifest["settings"]
     if not records:
         raise InputError(f"{path} has no finished image in its {RECORDS} yet")
     # An attack that is being added covers only some images. Dropping the others would bias every number.
     whole = {k: v for k, v in settings["attacks"].items() if all(k in r.attacks for r in records if r.correct)}
     manifest["unfinished_attacks"], settings["attacks"] = sorted(settings["attacks"].keys() - whole.keys()), whole
-    complete = folder.read_json(SUMMARY) is not None and len(records) == settings["images"]
+    complete = (path / SUMMARY).exists() and len(records) == settings["images"]
     complete = complete and not manifest["unfinished_attacks"]
-    return Run(path.resolve().name, path, records, manifest, complete, read_gallery(folder) if complete else [])
+    if (gallery := read_gallery(folder) if complete else []) is None:
+        note = f"{path / GALLERY} is damaged, so the gallery is left out: run the same test again to rebuild it."
+        manifest["notes"] = [*manifest.get("notes", []), note]
+    return Run(path.resolve().name, path, records, manifest, complete, gallery or [])
 
 
 def distinctly_named(runs: list[Run]) -> list[Run]:

@@ -179,10 +179,51 @@ def test_a_newer_format_is_refused_by_name(name):
             opener()
 
 
-def test_a_run_folder_of_format_1_opens_and_resumes(capsys):
+def test_a_run_folder_without_a_record_of_its_code_opens_and_is_set_aside_by_a_new_run(capsys):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run-format-1", "old")
     stored, before = json.loads(Path("old/summary.json").read_text())["metrics"], outcome("old")
+    with pytest.raises(InputError, match="seed"):
+        run("old", data=dataset(2), seed=1)
     opened = load_run("old")
-    assert opened.complete and opened.metrics == stored and len(opened.gallery) == 2
-    run("old", data=dataset(2), attacks={"caa_plus": CAAPlus()})
-    assert "nothing to do" in capsys.readouterr().err and outcome("old") == before
+    assert opened.complete and opened.metrics == stored and len(opened.gallery) == 2 and not opened.alerts
+    for folder in ("old", "fresh", "old"):
+        run(folder, data=dataset(2), attacks={"caa_plus": CAAPlus()})
+    assert "kept in old/superseded-1" in (said := capsys.readouterr().err) and said.count("nothing to do") == 1
+    assert outcome("old") == outcome("fresh") != before == outcome("old/superseded-1")
+    assert load_run("old/superseded-1").complete
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("damage", [cut, lambda path: path.write_text('{"format_version": 1}'), Path.unlink])
+@pytest.mark.parametrize("name", ["run.json", "summary.json", "gallery.npz"])
+def test_a_damaged_file_is_rebuilt_without_new_work(name, damage):
+    whole = run("run", images=4, attacks=None)
+    content = Path("run", name).read_bytes()
+    damage(Path("run", name))
+    opened = load_run("run")
+    assert opened.metrics == whole.summary["metrics"]
+    if damage is not Path.unlink:
+        assert opened.complete
+        assert any("gallery.npz is damaged" in alert for alert in opened.alerts) == (name == "gallery.npz")
+    assert run("run", images=4, attacks=None) == whole and len(load_run("run").gallery) == 4
+    assert name == "gallery.npz" or Path("run", name).read_bytes() == content
+
+
+def test_a_manifest_that_cannot_be_rebuilt_is_named_with_the_remedy():
+    run("run", images=2)
+    cut(Path("run/run.json")), cut(Path("run/summary.json"))
+    for opener in (lambda: run("run", images=2), lambda: load_run("run")):
+        with pytest.raises(InputError, match="run.json is damaged.*another output_dir"):
+            opener()
+
+
+@pytest.mark.parametrize("url", ["memory://runs", Path("s3://bucket/runs"), "simplecache::memory://runs"])
+def test_a_remote_folder_is_refused(url):
+    with pytest.raises(InputError, match="output_dir is the URL"):
+        run(url)
+    with pytest.raises(InputError, match="root is the URL"):
+        evaluate(linear(), dataset(), Smoothing(sigma=0.5), root=url)
+    assert not list(Path().iterdir())
