@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import (
     BatchSampler,
@@ -22,16 +24,20 @@ from torch.utils.data import (
 )
 
 from certgap.attacks import Attack
+from certgap.callbacks import slurm
+from certgap.callbacks.mailbox import Mailbox
 from certgap.callbacks.tensorboard import log_figures, scalars
 from certgap.certification import Certifier, Smoothing
 from certgap.errors import InputError
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.run import Result, Settings, evaluate
-from certgap.evaluation.run_folder import REPORT
+from certgap.evaluation.run_folder import REPORT, local_path
 from certgap.evaluation.selection import Selection
+from certgap.evaluation.settings import with_norm
 from certgap.evaluation.signals import TERMINATED
 from certgap.execution.modes import eval_mode
 from certgap.lightning_modules import CertifiedModule
+from certgap.networks.weights import check_intact
 from certgap.reporting import console_summary, load_run, write_report
 
 #: The metrics that `Trainer.test` returns and prints. Loggers get all of them.
@@ -47,7 +53,7 @@ class CertifyAttackCallback(Callback):
         images: How many evenly spaced test images to take, or None for all.
         indices: Positions in the test set, in place of `images`.
         attacks: Attacks by name. By default CAAPlus; `{}` only certifies.
-        certifier: By default the module's own kind. `Smoothing` takes σ from the module unless it has its own.
+        certifier: By default the module's own kind. It takes σ or the norm from the module unless it has its own.
         judge_samples: The fresh draws on which each example is tested.
         output_dir: The run folder. By default it is named from a hash of whatever determines the results.
         seed: Seeds all noise.
@@ -68,18 +74,26 @@ class CertifyAttackCallback(Callback):
         if certifier is not None:
             self.settings.attacks_for(certifier)
         self.certifier = certifier
-        self.result: Result | None = None
+        self._mailbox = Mailbox()
         self._undo = ExitStack()
+
+    @property
+    def result(self) -> Result | None:
+        """The last test's result, also in the process that started the workers of ddp_spawn or ddp_notebook."""
+        return self._mailbox.get()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "test":
             return
-        self.result = None
+        self._keep(trainer, None)
+        if not self.settings.output_dir:
+            local_path("default_root_dir", trainer.default_root_dir)
         self.settings.attacks_for(self._certifier(pl_module))
         if sum(isinstance(other, CertifyAttackCallback) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("two CertifyAttackCallbacks would log under the same names: give each its own Trainer")
         if trainer.precision in ("16-true", "bf16-true"):
             raise InputError(f"precision {trainer.precision} would round the weights: test with 32-true")
+        self._undo.enter_context(slurm.without_requeue_checkpoints(trainer))
         # Lightning's own loop draws a seed for the loader, and after an error leaves the module in eval mode.
         self._undo.enter_context(borrowed_generators(torch.device("cpu")))
         self._undo.enter_context(eval_mode(pl_module))
@@ -99,6 +113,9 @@ class CertifyAttackCallback(Callback):
         self._undo.close()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        slurm.check_asked_for(trainer)
+        if trainer.ckpt_path:
+            check_intact(trainer.ckpt_path)
         loader = _test_loader(trainer, pl_module)
         selection = Selection.of(loader.dataset, self.settings.images, self.settings.indices, loader.collate_fn)
         selection.read(selection.indices[:2])
@@ -115,7 +132,7 @@ class CertifyAttackCallback(Callback):
         elif live := getattr(bar, "progress", None):
             live.stop()
         finished = cache(load_run)
-        self.result = result = evaluate(
+        result = evaluate(
             pl_module.network if type(pl_module).forward is CertifiedModule.forward else pl_module,  # type: ignore[arg-type]
             loader.dataset,
             self._certifier(pl_module),
@@ -126,6 +143,7 @@ class CertifyAttackCallback(Callback):
             progress_bar=trainer.progress_bar_callback is not None,
             on_complete=lambda path: write_report([finished(path)], path / REPORT),
         )
+        self._keep(trainer, result)
         values = scalars(result.summary["metrics"])
         headlines = {key: values.pop(key) for key in list(values) if key.rpartition("/")[2] in HEADLINES}
         # Every rank has the same values, so the reduction changes nothing.
@@ -140,6 +158,10 @@ class CertifyAttackCallback(Callback):
             encoding = sys.stdout.encoding or "utf-8"  # a log file on Windows has no ∞
             print(text.encode(encoding, "replace").decode(encoding))
 
+    def _keep(self, trainer: Trainer, result: Result | None) -> None:
+        in_worker = isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+        self._mailbox.put(result, in_worker, sends=trainer.local_rank == 0)
+
     def _certifier(self, module: LightningModule) -> Certifier:
         if self.certifier is None and not isinstance(module, CertifiedModule):
             raise InputError(f"{type(module).__name__} is not one of certgap's modules: give the callback a certifier")
@@ -148,6 +170,10 @@ class CertifyAttackCallback(Callback):
             if (sigma := getattr(module, "sigma", None)) is None:
                 raise InputError(f"{type(module).__name__} has no sigma: use Smoothing(sigma=...)")
             return replace(certifier, sigma=sigma)
+        if certifier.norm is None and isinstance(norm := getattr(module, "norm", None), Real):  # and not a layer
+            return with_norm(certifier, float(norm))
+        if certifier.norm is None and isinstance(module, CertifiedModule):
+            return with_norm(certifier, with_norm(module.certifier()).norm)
         return certifier
 
 

@@ -17,6 +17,7 @@ from certgap.callbacks import CertifyAttackCallback
 from certgap.certification import Crown, IntervalBounds, Smoothing
 from certgap.errors import InputError
 from certgap.lightning_modules import GaussianNoiseModule, IBPModule
+from certgap.networks import Network
 from tests.oracles import dataset, linear, outcome
 
 IMAGES, LABELS = dataset(6).tensors
@@ -72,6 +73,40 @@ def test_linf_only_certifies():
     )
     with pytest.raises(InputError, match="L2 only"):
         CertifyAttackCallback(certifier=IntervalBounds(float("inf")), attacks={"caa": CAA()})
+
+
+@pytest.mark.parametrize("kind", [IntervalBounds, Crown])
+def test_a_bound_certifier_takes_the_modules_norm_unless_it_has_its_own(kind):
+    def radii(module, certifier):
+        result = run(module=module, folder=None, certifier=certifier, attacks={})
+        return result.summary["settings"]["certifier"]["norm"], [record.radius for record in result.records]
+
+    l2 = [0.2 + 0.1 * n for n in range(6)]
+    in_l2, in_linf = (2, pytest.approx(l2, rel=1e-3)), ("inf", pytest.approx([r / 4 for r in l2], rel=1e-3))
+    linf = IBPModule(linear(), norm=float("inf"))
+    assert radii(linf, kind()) == in_linf == radii(IBPModule(linear()), kind(float("inf")))
+    assert radii(linf, kind(2)) == in_l2 == radii(GaussianNoiseModule(linear(), 0.5), kind())
+    assert kind().certify(linear(), IMAGES).radius.tolist() == in_l2[1]
+    with pytest.raises(InputError, match="L2 only"):
+        run(module=linf, certifier=kind())
+
+
+def test_the_modules_norm_reaches_the_certifier_on_the_command_line(cli, mnist_root):
+    torch.save(Network("ibp_small").body.state_dict(), "weights.pt")
+    cli(
+        *("test", "--model=IBPModule", "--model.norm=.inf", "--model.network=Network"),
+        *("--model.network.name=ibp_small", "--model.network.weights=weights.pt", "--data=MNISTDataModule"),
+        *(f"--data.root={mnist_root}", "--evaluation.certifier=Crown", "--evaluation.images=1"),
+        "--evaluation.output_dir=run",
+    )
+    assert json.loads(Path("run/run.json").read_text())["settings"]["certifier"] == {"class": "Crown", "norm": "inf"}
+
+
+def test_a_remote_root_is_refused():
+    trainer = Trainer(default_root_dir="memory://runs", callbacks=[CertifyAttackCallback(2)], logger=False, devices=1)
+    with pytest.raises(InputError, match="default_root_dir is the URL memory://runs"):
+        trainer.test(GaussianNoiseModule(linear(), 0.5), DataLoader(dataset(6)))
+    assert not list(Path().iterdir())
 
 
 def test_loaders_of_the_same_images_give_the_same_records():

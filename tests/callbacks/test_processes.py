@@ -1,5 +1,7 @@
 """Several processes, signals and kills."""
 
+import copy
+import multiprocessing
 import os
 import signal
 import time
@@ -9,7 +11,9 @@ import pytest
 import torch
 from torch import distributed
 
+from certgap.callbacks.mailbox import Mailbox
 from certgap.evaluation.metrics import R50
+from certgap.evaluation.run import Result
 from tests import killing
 from tests.oracles import outcome
 from tests.torchrun import torchrun
@@ -24,6 +28,26 @@ def test_two_processes_give_the_records_and_metrics_of_one(images):
     killing.finish(Path("one"), 1, images=images)
     killing.finish(Path("two"), 2, images=images)
     assert outcome("two") == outcome("one") and len(outcome("one")[0]) == images
+
+
+@pytest.mark.parametrize("strategy", ["ddp_notebook", "ddp_spawn"])
+def test_the_result_reaches_the_calling_process_and_the_folder_is_that_of_one_process(strategy):
+    killing.finish(Path("run"), 1, images=3)
+    before = outcome("run")
+    killing.finish(Path("run"), 2, images=3, strategy=strategy)  # which checks `callback.result`
+    assert outcome("run") == before
+
+
+def test_a_copied_mailbox_is_its_own_and_a_failed_test_leaves_no_result():
+    def send(mailbox, result):
+        worker = multiprocessing.get_context("fork").Process(target=mailbox.put, args=(result, True, True))
+        worker.start(), worker.join()
+
+    first, result = Mailbox(), Result(Path("run"), {}, [])
+    send(second := copy.deepcopy(first), result)
+    assert first.get() is None and second.get() == second.get() == result
+    send(second, None)
+    assert second.get() is None
 
 
 def test_torchrun_with_a_rank_that_outlasts_the_collective_timeout():
