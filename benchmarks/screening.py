@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import common
 import torch
+from certgap.certification.screening import ScreeningFailed
 from torch import Tensor
 from torch.nn import functional as F
 
 from certgap.certification import Job, Smoothing
-from certgap.certification.screening import ScreeningFailed
-from certgap.certification.victim import against_rival
 from certgap.evaluation.selection import Selection
 from certgap.execution.hardware import has_bf16
+from certgap.logits import against_rival
 
 PRECISIONS = ["float32", "screened", "bf16"]
 

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from certgap.certification import Certifier, check_images
 from certgap.errors import InputError
+from certgap.execution.cuda.graphs import ReplayedLosses, scalars
+from certgap.execution.hardware import is_accelerator
 from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_narrow_conv, logits_of
 from certgap.lightning_modules.checkpointed import CheckpointedModule
@@ -51,6 +54,8 @@ class CertifiedModule(CheckpointedModule, ABC):
         self._needs_float32: dict[torch.Size, bool] = {}
         #: The latest labels on the device, and as the loader gave them.
         self._labels: tuple[object, Any] = (None, None)
+        self._replayed = ReplayedLosses()
+        self._unchecked: list[Tensor] = []
         self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
 
     @abstractmethod
@@ -90,14 +95,38 @@ class CertifiedModule(CheckpointedModule, ABC):
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         images, labels = self._checked(batch, first=batch_idx == 0, allow_soft=self.soft_labels)
         # Schedules are functions of the step, which Lightning restores, so they resume with no state of their own.
+        step = self.global_step
         with torch.autocast("cpu", enabled=False) if self._needs_float32[images.shape[1:]] else nullcontext():
-            terms = self.losses(images, labels, self.global_step / self._total_steps())
-        if not terms["loss"].isfinite() and self.trainer.precision != "16-mixed":  # its scaler skips such steps
-            raise InputError(f"the training loss is not finite at step {self.global_step}; lower the learning rate")
+            terms = self._losses(images, labels, step / self._total_steps())
+        self._unchecked.append(terms["loss"].detach())
         every = max(self.trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
-        if (self.global_step + 1) % every == 0 or batch_idx == 0:  # logging each step would slow a small network
+        if logged := (step + 1) % every == 0 or batch_idx == 0:  # logging each step would slow a small network
             self.log_dict({f"train/{name}": value for name, value in terms.items()}, prog_bar=True)
+        last = self.trainer.is_last_batch or step + 1 >= self._total_steps()
+        if logged or last or not is_accelerator(images.device):
+            self._check_losses()
         return terms["loss"]
+
+    def _losses(self, images: Tensor, labels: Tensor, progress: float) -> dict[str, Tensor]:
+        # A subclass of the user's may choose anything in Python, and fp16's loss scale comes after the gradients.
+        if (
+            not (images.is_cuda and type(self).__module__.startswith("certgap."))
+            or self.trainer.precision == "16-mixed"
+        ):
+            return self.losses(images, labels, progress)
+        settings = (self._scheduled(progress), scalars(self))
+        return self._replayed(self.network, partial(self.losses, progress=progress), images, labels, settings)
+
+    def _scheduled(self, progress: float) -> object:
+        """All that `losses` makes of `progress`. Steps for which this is equal can share a CUDA graph."""
+        return None
+
+    def _check_losses(self) -> None:
+        """Stop if a loss since the last check was not finite. A GPU must wait for this, so it does not come each step."""
+        losses, self._unchecked = self._unchecked, []
+        # The scaler of fp16 skips such steps.
+        if losses and self.trainer.precision != "16-mixed" and not torch.stack(losses).isfinite().all():
+            raise InputError(f"the training loss is not finite by step {self.global_step}; lower the learning rate")
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         images, labels = self._checked(batch, first=batch_idx == 0, allow_soft=False)
@@ -114,7 +143,9 @@ class CertifiedModule(CheckpointedModule, ABC):
         if is_new:
             with eval_mode(self.network), torch.no_grad():
                 self._classes = logits_of(self.network, images[:2]).shape[1]
-                self._needs_float32[images.shape[1:]] = has_narrow_conv(self.network, images[:2])
+                self._needs_float32[images.shape[1:]] = not is_accelerator(images.device) and has_narrow_conv(
+                    self.network, images[:2]
+                )
         moved, given = self._labels
         on_cpu = (given if labels is moved else labels).cpu()
         return images, class_labels(labels, on_cpu, len(images), self._classes, allow_soft=allow_soft)
@@ -152,6 +183,13 @@ class CertifiedModule(CheckpointedModule, ABC):
 
     def _image_shapes(self) -> Iterable[Sequence[int]]:
         return self._needs_float32
+
+    def on_fit_end(self) -> None:
+        self._replayed = ReplayedLosses()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_losses()  # or broken weights could replace good ones
+        super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

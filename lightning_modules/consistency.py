@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.certification.victim import log_mean_softmax
 from certgap.errors import check_count, check_positive
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
+from certgap.logits import log_mean_softmax
 
 
 class ConsistencyModule(GaussianNoiseModule):

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 from certgap.certification import Smoothing
 from certgap.certification.statistics import signed_radius
 from certgap.errors import check_positive
-from certgap.execution.inference import Forward, for_training
+from certgap.execution.inference import Forward
 from certgap.execution.modes import eval_mode
+from certgap.execution.training import for_training
 from certgap.lightning_modules.base import CertifiedModule
 
 VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
@@ -82,6 +83,7 @@ class GaussianNoiseModule(CertifiedModule):
             self._fast, self._layers = {}, layers
 
     def on_fit_end(self) -> None:
+        super().on_fit_end()
         self._fast, self._layers = {}, []
 
     def __getstate__(self) -> dict[str, object]:

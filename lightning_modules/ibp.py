@@ -11,7 +11,7 @@ from certgap.certification import IntervalBounds
 from certgap.certification.intervals import interval_margins
 from certgap.certification.layer_rules import layers_of
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
-from certgap.execution.cpu.fast_layers import channels_last
+from certgap.execution.layers import channels_last
 from certgap.lightning_modules.base import CertifiedModule, ramp
 from certgap.lightning_modules.pruning import masks_applied
 
@@ -56,15 +56,18 @@ class IBPModule(CertifiedModule):
         self.epsilon, self.norm, self.kappa, self.overshoot = epsilon, norm, kappa, overshoot
         self.ramp_start, self.ramp_end = ramp_start, ramp_end
 
+    def _scheduled(self, progress: float) -> float:
+        return ramp(progress, self.ramp_start, self.ramp_end)
+
     def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
         images = channels_last(images)
-        share = ramp(progress, self.ramp_start, self.ramp_end)
+        share = self._scheduled(progress)
         epsilon, kappa = share * self.overshoot * self.epsilon, 1 - share * (1 - self.kappa)
         # Without weight the clean pass is only for the log, and for batch norm's statistics.
         with torch.set_grad_enabled(torch.is_grad_enabled() and kappa > 0):
             clean = F.cross_entropy(self.network(images).float(), labels)
         worst = F.cross_entropy(-self._margins(images, labels, epsilon), labels)
-        schedule = {"epsilon": clean.new_tensor(epsilon), "kappa": clean.new_tensor(kappa)}
+        schedule = {"epsilon": clean.new_full((), epsilon), "kappa": clean.new_full((), kappa)}
         return {"loss": kappa * clean + (1 - kappa) * worst, "clean": clean, "worst_case": worst} | schedule
 
     def validation_metrics(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:

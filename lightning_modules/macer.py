@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.certification.victim import log_mean_softmax
 from certgap.errors import check_count, check_fraction, check_positive
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
+from certgap.logits import log_mean_softmax, normal_quantile
 
 
 class MACERModule(GaussianNoiseModule):
@@ -49,14 +48,17 @@ class MACERModule(GaussianNoiseModule):
         self.copies, self.early_copies = copies, early_copies or copies
         self.weight, self.gamma, self.beta, self.start = weight, gamma, beta, start
 
+    def _scheduled(self, progress: float) -> bool:
+        return progress >= self.start
+
     def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
-        started = progress >= self.start
+        started = self._scheduled(progress)
         logits = self.logits(images + self.noise(images, self.copies if started else self.early_copies))
         classification = F.nll_loss(log_mean_softmax(logits), labels)
 
         top, classes = (self.beta * logits).softmax(-1).mean(0).topk(2)
         # The clamp lies beyond Φ(−γ/2) for γ up to 9.5, so that a unanimous vote pays nothing.
-        quantiles = torch.special.ndtri(top.clamp(1e-6, 1 - 1e-6))
+        quantiles = normal_quantile(top.clamp(1e-6, 1 - 1e-6))
         hinge = (self.gamma - (quantiles[:, 0] - quantiles[:, 1])).relu() * (classes[:, 0] == labels)
         robustness = self.sigma / 2 * hinge.mean()
         loss = classification + self.weight * robustness if started else classification

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from certgap.certification.base import derive_seed
+from certgap.execution.noise import derive_seed
 
 
 def branch_generators(rank: int, step: int) -> None:

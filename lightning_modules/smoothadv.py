@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.certification.victim import log_mean_softmax
 from certgap.errors import MAX_STEPS, check_count, check_fraction, check_positive
 from certgap.execution.modes import eval_mode
 from certgap.geometry import project, unit
 from certgap.lightning_modules.base import ramp
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
+from certgap.logits import log_mean_softmax
 
 
 class SmoothAdvModule(GaussianNoiseModule):
@@ -45,12 +45,15 @@ class SmoothAdvModule(GaussianNoiseModule):
         super().__init__(network, sigma, **kwargs)
         self.epsilon, self.steps, self.copies, self.warmup = epsilon, steps, copies, warmup
 
+    def _scheduled(self, progress: float) -> float:
+        return self.epsilon * ramp(progress, 0, self.warmup)
+
     def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
-        epsilon = self.epsilon * ramp(progress, 0, self.warmup)
+        epsilon = self._scheduled(progress)
         noise = self.noise(images, self.copies)
         logits = self.logits(self.attack(images, labels, noise, epsilon) + noise)
         loss = F.nll_loss(logits.log_softmax(-1).mean(0), labels)
-        return {"loss": loss, "epsilon": loss.new_tensor(epsilon)}
+        return {"loss": loss, "epsilon": loss.new_full((), epsilon)}
 
     def attack(self, images: Tensor, labels: Tensor, noise: Tensor, epsilon: float) -> Tensor:
         """Points in the box, within `epsilon` of the images, at which the label's mean softmax is low."""

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Victim, against_rival, log_odds
+from certgap.certification.victim import Victim
 from certgap.errors import check_count, check_positive
 from certgap.geometry import at_distance, each, norms, unit
+from certgap.logits import against_rival, log_odds
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -74,8 +75,9 @@ class AutoAttack(IterativeAttack):
         for step in range(self.steps + 1):
             look = self.look(closest.victim, points, rows)
             going = ~closest.offer(rows, look)
-            if step == self.steps or not going.any():
-                return rows[going]
+            left = going.nonzero()[:, 0]
+            if step == self.steps or not len(left):
+                return rows[left]
             value = loss(look.scores, closest.labels[rows])
             ascent, value = unit(look.gradient(value * going)), value.detach()
             better = each(value > best, points)
@@ -92,10 +94,10 @@ class AutoAttack(IterativeAttack):
             ahead, share = projected(points + each(size, points) * ascent), 0.75 if step else 1.0
             points, previous = projected(points + share * (ahead - points) + (1 - share) * (points - previous)), points
             rows, images, budget, size, points, previous = (
-                t[going] for t in (rows, images, budget, size, points, previous)
+                t[left] for t in (rows, images, budget, size, points, previous)
             )
-            best, best_points, best_ascent = best[going], best_points[going], best_ascent[going]
-            best_at_check, last, rises, halved = best_at_check[going], last[going], rises[going], halved[going]
+            best, best_points, best_ascent = best[left], best_points[left], best_ascent[left]
+            best_at_check, last, rises, halved = best_at_check[left], last[left], rises[left], halved[left]
         return rows
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Estimator, Observation, Victim, best_other, pick
+from certgap.certification.victim import Estimator, Observation, Victim
 from certgap.errors import check_positive
 from certgap.geometry import each, norms, unit
+from certgap.logits import best_other, pick
 
 #: The walk back ends below this radius, or after this many of its steps without a closer point.
 LEAST_RADIUS, PATIENCE = 0.01, 10
@@ -61,7 +62,7 @@ class CAA(IterativeAttack):
             length = torch.where(on_label, forward, torch.where(certified, back, min(4 * self.min_step, self.max_step)))
             points = (points + each(length, points) * direction).clamp(0, 1)
 
-            going = ~(certified & (radius < LEAST_RADIUS)) & (stalled[rows] < PATIENCE)
+            going = (~(certified & (radius < LEAST_RADIUS)) & (stalled[rows] < PATIENCE)).nonzero()[:, 0]
             rows, points, centres, sizes = rows[going], points[going], centres[going], sizes[going]
             if not len(rows):
                 break

@@ -11,7 +11,8 @@ from certgap.attacks.base import Attack, Proposals, check_noise
 from certgap.attacks.closest import search_ray
 from certgap.certification.victim import Victim
 from certgap.errors import InputError
-from certgap.geometry import at_distance, dots, norms, unit
+from certgap.execution.hardware import is_accelerator
+from certgap.geometry import at_distance, dots, each, norms, unit
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,10 @@ class CAAPlus(Attack):
             _advance(victim, race, images, labels, radii, next(rates), self.draws)
             winners.direction[race.owner], winners.distance[race.owner] = race.direction, race.distance
             # Large images and deep networks have noisier gradients, and so go on for longer.
-            if step >= least and not len((race := race.select(race.loss_to_noise() > TOLERANCE / self.effort)).owner):
-                break
+            if step >= least:
+                race = race.select((race.loss_to_noise() > TOLERANCE / self.effort).nonzero()[:, 0])
+                if not len(race.owner):
+                    break
         return search_ray(victim, images, labels, unit(winners.direction), winners.distance, rows, self.effort)
 
 
@@ -86,8 +89,10 @@ def _advance(
     points = at_distance(origins, race.direction, race.distance).requires_grad_()
     gradient, to_go = victim.observe(points, race.owner, max(draws, 4)).toward(race.target, labels[race.owner])
     gradient = unit(gradient)
-    if (flat := norms(gradient) == 0).any():  # where the network is flat, any direction is better than none
-        gradient[flat] = unit(torch.randn_like(gradient[flat]))
+    # Where the network is flat, any direction is better than none. Asking whether it is would make a GPU wait.
+    flat = norms(gradient) == 0
+    if is_accelerator(images.device) or flat.any():
+        gradient = torch.where(each(flat, gradient), unit(torch.randn_like(gradient)), gradient)
     # Early gradients come from far away and are soon forgotten. Later ones are averaged, against their noise.
     race.direction = race.direction.lerp(gradient, rate)
     race.weight = (1 - rate) ** 2 * race.weight + rate**2

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Victim, best_other
+from certgap.certification.victim import Victim
 from certgap.errors import check_count, check_positive
 from certgap.geometry import each, norms
+from certgap.logits import best_other
 
 #: tanh spans this multiple of the box. At exactly 1, a black or white pixel starts at infinity and never moves.
 STRETCH = 1.25

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from certgap.attacks.base import Proposals
 from certgap.certification.victim import NOTHING, SAFETY, Observation, Victim
-from certgap.geometry import at_distance, norms, unit
+from certgap.geometry import at_distance, each, norms, unit
 
 
 class Closest:
@@ -33,12 +33,8 @@ class Closest:
         points = look.points.detach()
         distances = norms(points - self.images[rows])
         closer = adversarial & (distances < self.distances[rows])
-        kept = rows[closer]
-        self.points[kept], self.classes[kept], self.distances[kept] = (
-            points[closer],
-            look.prediction[closer],
-            distances[closer],
-        )
+        for kept, new in ((self.points, points), (self.classes, look.prediction), (self.distances, distances)):
+            kept[rows] = torch.where(each(closer, new), new, kept[rows])  # a mask as an index would make a GPU wait
         return closer
 
     def proposals(self) -> Proposals:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Victim, best_other, log_odds
+from certgap.certification.victim import Victim
 from certgap.errors import InputError, check_positive
 from certgap.geometry import at_distance, unit
+from certgap.logits import best_other, log_odds
 
 
 @dataclass(kw_only=True)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Victim, pick
+from certgap.certification.victim import Victim
 from certgap.errors import check_count, check_positive
 from certgap.geometry import each, inside_box, norms, unit
+from certgap.logits import pick
 
 
 @dataclass(kw_only=True)
@@ -49,9 +50,10 @@ class DeepFool(IterativeAttack):
                 gradient = look.gradient(margin * ~crossed)
                 distance = (1 + self.overshoot) * margin.detach().abs() / norms(gradient)
                 nearer = ~crossed & (distance < length)
-                direction[nearer], length[nearer] = unit(gradient)[nearer], distance[nearer]
+                direction = unit(gradient).where(each(nearer, direction), direction)
+                length = distance.where(nearer, length)
 
-            going &= length.isfinite()
+            going = (going & length.isfinite()).nonzero()[:, 0]
             points = (points + each(length + 1e-4, points) * direction).clamp(0, 1)
             rows, points = rows[going], points[going]
             if not len(rows):

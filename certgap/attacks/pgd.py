@@ -7,9 +7,10 @@ from torch import Tensor
 
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
-from certgap.certification.victim import Victim, log_odds
+from certgap.certification.victim import Victim
 from certgap.errors import check_positive
 from certgap.geometry import inside_box, project, unit
+from certgap.logits import log_odds
 
 
 @dataclass(kw_only=True)
@@ -36,9 +37,9 @@ class PGD(IterativeAttack):
         for step in range(self.steps + 1):
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
-            if step == self.steps or not going.any():
+            if step == self.steps or not len(left := going.nonzero()[:, 0]):
                 break
             ascent = inside_box(look.gradient(-log_odds(look.scores, labels[rows]) * going), points)
-            rows, points = rows[going], (points + self.step_size * unit(ascent))[going]
+            rows, points = rows[left], (points + self.step_size * unit(ascent))[left]
             points = project(points, images[rows], self.radius) if self.radius else points.clamp(0, 1)
         return closest.proposals()

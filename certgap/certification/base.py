@@ -1,6 +1,6 @@
 """What every certifier offers to the pipeline and the judge."""
 
-import hashlib
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,10 +83,13 @@ class Certifier(ABC):
     def check_judge(self, draws: int) -> None:  # noqa: B027
         """Refuse a number of draws with which the judge could confirm nothing."""
 
-    def certify(self, network: nn.Module, images: Tensor, seed: int = 0) -> Certificates:
-        """Certify a batch of images in [0, 1], which are on the network's device."""
+    def certify(self, network: nn.Module, images: Tensor, seed: int | None = None) -> Certificates:
+        """Certify a batch of images in [0, 1], which are on the network's device.
+
+        The noise is fresh unless a seed is given. The guarantee does not cover an image that was fitted to its noise.
+        """
         check_images(images)
-        images = images.detach().float()
+        images, seed = images.detach().float(), secrets.randbits(64) if seed is None else seed
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             model = self.bind(network, Job(images[:: max(len(images) // 16, 1)][:16].clone(), len(images), seed))
             with model.running():
@@ -107,8 +110,3 @@ def check_images(images: Tensor) -> None:
             f"images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]; "
             "move normalisation out of the data and into the network, as its first layer (certgap.networks.Normalize)"
         )
-
-
-def derive_seed(*parts: object) -> int:
-    """A 64-bit seed that depends on all of `parts`, and is unrelated to that of any other parts."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

@@ -13,14 +13,17 @@ from certgap.certification.crown import crown_margins
 from certgap.certification.exact_victim import ExactVictim
 from certgap.certification.intervals import interval_margins
 from certgap.certification.layer_rules import Layer, layers_of
-from certgap.certification.victim import Victim, against_rival
+from certgap.certification.radius_search import TOLERANCE, by_grid, by_regula_falsi
+from certgap.certification.victim import Victim
 from certgap.errors import check_choice
-from certgap.execution.modes import frozen_copy
+from certgap.execution.hardware import has_float64, is_accelerator
+from certgap.execution.modes import frozen_copy, true_float32
 from certgap.execution.profiling import check_finite, profile
+from certgap.logits import against_rival
 
 Margins = Callable[[Sequence[Layer], Tensor, Tensor, float, Tensor], Tensor]
-#: The relative resolution of a radius.
-TOLERANCE = 2e-4
+#: A GPU searches by grid while images × (values of the largest activation)², about CROWN's work, stays below this.
+FEW_VALUES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -57,23 +60,41 @@ class BoundedModel(CertifiedModel):
     """A network under bound propagation, with CROWN after the intervals if `crown` is set."""
 
     def __init__(self, network: nn.Module, job: Job, norm: float, crown: bool) -> None:
-        self.exact = frozen_copy(network, torch.float64)
-        self.network, self.norm, self.crown = frozen_copy(network), norm, crown
-        self.layers = {torch.float64: layers_of(self.exact), torch.float32: layers_of(self.network)}
+        self.network, self.norm, self.crown, self.device = frozen_copy(network), norm, crown, job.sample.device
+        #: Where bounds are worked out. Attacks run on `device` in any case.
+        self.prover = self.device if has_float64(self.device) else torch.device("cpu")
+        self.exact, rough = (frozen_copy(network, dtype, self.prover) for dtype in (torch.float64, torch.float32))
+        self.layers = {torch.float64: layers_of(self.exact), torch.float32: layers_of(rough)}
         measured = profile(self.network, job.sample[:4])
-        self.classes, self.device = measured.classes, job.sample.device
+        self.classes, self.rounding = measured.classes, self._rounding(job.sample[:4])
         self.ceiling = 1.0 if norm == math.inf else math.sqrt(job.sample[0].numel())  # the whole box
-        self.chunk = measured.chunk(self.device)
-        self.group_size = min(self.chunk, 16 if crown else 128)
+        self.chunk = measured.chunk(self.prover)
+        if is_accelerator(self.prover):  # bounds keep several float64 values for each activation
+            self.chunk = max(self.chunk // 16, 1)
+            self.group_size = min(self.chunk, 128 if crown else 1024)
+            self._few = FEW_VALUES // (measured.activation_bytes // 4) ** 2
+        else:
+            self.group_size, self._few = min(self.chunk, 16 if crown else 128), 0
         self.execution = {"precision": "float64"}
 
     @torch.no_grad()
+    def _rounding(self, sample: Tensor) -> float:
+        """Well above float32's error in a margin, which stays where the logits vanish: they sum larger terms."""
+        images = torch.cat([sample.cpu(), torch.rand(8, *sample.shape[1:], generator=torch.Generator().manual_seed(0))])
+        with true_float32(self.device):
+            rough = self.network(images.to(self.device, copy=True)).to(self.prover).double()
+        return 16 * float((rough - self.exact(images.to(self.prover).double())).nan_to_num(0).abs().max())
+
+    @torch.no_grad()
     def certify(self, images: Tensor, seed: int) -> Certificates:
-        return self.verify(images, self.exact(images.double()).argmax(1), 1, seed)
+        parts = images.to(self.prover).split(self.chunk)
+        return self.verify(images, torch.cat([self.exact(part.double()).argmax(1) for part in parts]), 1, seed)
 
     @torch.no_grad()
     def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
-        parts = zip(points.double().split(self.chunk), classes.split(self.chunk), strict=True)
+        parts = zip(
+            points.to(self.prover).double().split(self.chunk), classes.to(self.prover).split(self.chunk), strict=True
+        )
         radius = torch.cat([self._radii(*part) for part in parts]).cpu()
         return Certificates(torch.where(radius > 0, classes.cpu(), ABSTAIN), radius, radius >= self.ceiling)
 
@@ -87,7 +108,9 @@ class BoundedModel(CertifiedModel):
             return margins.scatter(1, classes[rows, None], math.inf).amin(1).double()
 
         def search(method: Margins, dtype: torch.dtype, known: Tensor, margin: Tensor) -> Tensor:
-            return _largest_verified(partial(least_margin, method, dtype), known, margin, self.ceiling)
+            return (by_grid if len(points) <= self._few else by_regula_falsi)(
+                partial(least_margin, method, dtype), known, margin, self.ceiling
+            )
 
         radii = search(interval_margins, torch.float64, torch.zeros_like(margin), margin)
         if not self.crown:
@@ -103,29 +126,3 @@ class BoundedModel(CertifiedModel):
 
     def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
         return ExactVictim(self, images)
-
-
-def _largest_verified(
-    margin_at: Callable[[Tensor, Tensor], Tensor], known: Tensor, margin: Tensor, limit: float
-) -> Tensor:
-    """Search upward from the radii `known` to hold, by the Illinois form of regula falsi.
-
-    Only a radius whose margin was seen to be positive is returned, so the result is sound whatever the search does.
-    """
-    low, high = known.clone(), torch.full_like(known, math.inf)
-    at_low, at_high, last_side = margin.clone(), torch.zeros_like(known), torch.zeros_like(known)
-    for _ in range(60):
-        rows = ((margin > 0) & (low < limit) & (high - low > TOLERANCE * low)).nonzero()[:, 0]
-        if not len(rows):
-            break
-        lo, hi, f_lo, f_hi = low[rows], high[rows], at_low[rows], at_high[rows]
-        share = (f_lo / (f_lo - f_hi)).nan_to_num(0.5).clamp(0.01, 0.99)
-        trial = torch.where(hi.isinf(), (3 * lo).clamp(0.01 * limit, limit), lo + share * (hi - lo))
-        value = margin_at(rows, trial)
-        holds = value > 0
-        side = torch.where(holds, 1.0, -1.0).to(known)
-        stale = torch.where(side == last_side[rows], 0.5, 1.0)  # an end that stays twice counts for half
-        low[rows], at_low[rows] = torch.where(holds, trial, lo), torch.where(holds, value, f_lo * stale)
-        high[rows], at_high[rows] = torch.where(holds, hi, trial), torch.where(holds, f_hi * stale, value)
-        last_side[rows] = side
-    return low

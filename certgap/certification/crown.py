@@ -10,18 +10,22 @@ from torch.nn import functional as F
 from certgap.certification.frames import Frame, Windows, row_values, windows_apply
 from certgap.certification.intervals import input_box, interval_margins
 from certgap.certification.layer_rules import Affine, Geometry, Layer, MaxPool, Relu, Weighted
-from certgap.geometry import dots, norms
+from certgap.execution.hardware import is_accelerator
+from certgap.geometry import dots, each, norms
 
-#: The values in the coefficients of one backward pass, which keeps them near the cache.
-PASS_VALUES = 1 << 19
+#: The values in the coefficients of one backward pass: few enough to stay near a CPU's cache, or enough to fill a GPU.
+PASS_VALUES, GPU_PASS_VALUES = 1 << 19, 1 << 26
 
 
 def crown_margins(layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float, classes: Tensor) -> Tensor:
     """Lower bounds on `logit[class] − logit[j]`, never below the interval bounds at any layer."""
     relaxation = _Relaxation(layers, images, radii, norm)
     margins = interval_margins(layers, images, radii, norm, classes, relaxation.tighten)
-    owners, rivals = (F.one_hot(classes, margins.shape[1]) == 0).nonzero(as_tuple=True)
-    bounds = relaxation.lower_bounds(len(layers), owners, [(1, classes[owners]), (-1, rivals)])
+    others = margins.shape[1] - 1
+    pairs = torch.arange(len(classes) * others, device=classes.device)
+    owners = pairs // others
+    rivals = (classes[owners] + 1 + pairs % others) % margins.shape[1]
+    bounds = relaxation.lower_bounds(len(layers), owners, classes[owners], margins.new_ones(len(owners)), rivals)
     margins[owners, rivals] = torch.maximum(margins[owners, rivals], bounds)
     return margins
 
@@ -51,30 +55,41 @@ class _Relaxation:
             open_ = (upper > lower) if pooled_next else (lower < 0) & (upper > 0)
             owners, neurons = open_.flatten(1).nonzero(as_tuple=True)
             lows, highs = lower.view(len(lower), -1), upper.view(len(upper), -1)
-            above = -self.lower_bounds(position, owners, [(-1, neurons)])
-            highs[owners, neurons] = torch.minimum(highs[owners, neurons], above)
-            if isinstance(layer, Relu):
-                alive = highs[owners, neurons] > 0
-                owners, neurons = owners[alive], neurons[alive]
-            below = self.lower_bounds(position, owners, [(1, neurons)])
+            if is_accelerator(lower.device):  # where one pass for both sides costs less than a wait and two
+                signs = torch.cat([lower.new_ones(len(owners)), lower.new_full((len(owners),), -1)])
+                below, above = self.lower_bounds(position, owners.repeat(2), neurons.repeat(2), signs).view(2, -1)
+                highs[owners, neurons] = torch.minimum(highs[owners, neurons], -above)
+            else:
+                above = self.lower_bounds(position, owners, neurons, lower.new_full((len(owners),), -1))
+                highs[owners, neurons] = torch.minimum(highs[owners, neurons], -above)
+                if isinstance(layer, Relu):
+                    alive = highs[owners, neurons] > 0
+                    owners, neurons = owners[alive], neurons[alive]
+                below = self.lower_bounds(position, owners, neurons, lower.new_ones(len(owners)))
             lows[owners, neurons] = torch.maximum(lows[owners, neurons], below)
         is_pool = isinstance(layer, MaxPool)
         self.lines[position] = _pool_lines(layer.apply, lower, upper) if is_pool else _relu_lines(lower, upper)  # type: ignore[arg-type]
         return lower, upper
 
-    def lower_bounds(self, depth: int, owners: Tensor, terms: Sequence[tuple[float, Tensor]]) -> Tensor:
-        """For each owner image, a lower bound on `Σ sign × output[neuron]` over the terms, after `depth` layers."""
+    def lower_bounds(
+        self, depth: int, owners: Tensor, neurons: Tensor, signs: Tensor, less: Tensor | None = None
+    ) -> Tensor:
+        """For each owner image, a lower bound on `sign · output[neuron] − output[less]`, after `depth` layers."""
         layers, shape = self.layers[:depth], self.shapes[depth]
         frames = [Frame(owners, shape)]
-        if len(terms) == 1 and windows_apply(layers, self.shapes):
-            frames.append(Windows.around(owners, shape, terms[0][1]))
-        frame = min(frames, key=lambda frame: row_values(frame, layers, self.shapes))
-        step = max(PASS_VALUES // row_values(frame, layers, self.shapes)[1], 1)
+        if less is None and windows_apply(layers, self.shapes):
+            frames.append(Windows.around(owners, shape, neurons))
+        (_, most), frame = min(((row_values(f, layers, self.shapes), f) for f in frames), key=lambda pair: pair[0])
+        room = GPU_PASS_VALUES if is_accelerator(owners.device) else PASS_VALUES
+        step = max(room // most, 1)
         bounds = self.images.new_empty(len(owners))
         for start in range(0, len(owners), step):
             part = slice(start, start + step)
-            rows = sum(sign * frame.unit_rows(neurons[part], self.images) for sign, neurons in terms)
-            bounds[part] = self._substitute(depth, frame[part], rows)  # type: ignore[arg-type]
+            rows = frame.unit_rows(neurons[part], self.images)
+            rows *= each(signs[part], rows)
+            if less is not None:
+                rows -= frame.unit_rows(less[part], self.images)
+            bounds[part] = self._substitute(depth, frame[part], rows)
         return bounds
 
     def _substitute(self, depth: int, frame: Frame, rows: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from certgap.certification.victim import NOTHING, Estimator, Observation, Ray, Victim, against_rival, pick
-from certgap.execution.profiling import check_finite
-from certgap.geometry import norms
+from certgap.certification.victim import NOTHING, Estimator, Observation, Ray, Victim
+from certgap.geometry import dots, unit
+from certgap.logits import against_rival, pick
 
 if TYPE_CHECKING:
     from certgap.certification.bounds import BoundedModel
@@ -25,7 +25,7 @@ class ExactVictim(Victim):
     def observe(self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax") -> Observation:
         self.charge(rows, 1)
         logits = torch.cat([self.model.network(part.clone()) for part in points.split(self.model.chunk)])
-        check_finite(logits.isfinite().all())
+        self.note(logits)
         return _ExactObservation(self, points, logits)
 
     def settle(
@@ -40,8 +40,8 @@ class ExactVictim(Victim):
                 break
             look = self.observe(ray(rows[live], trial[live]), rows[live], 1)
             found = look.confident & (look.prediction != labels[live])
-            hit, missed = live[found], live[~found]
-            high[hit], classes[hit], low[missed] = trial[hit], look.prediction[found], trial[missed]
+            high[live], low[live] = trial[live].where(found, high[live]), low[live].where(found, trial[live])
+            classes[live] = look.prediction.where(found, classes[live])
             factor = 1 + 0.01 * 2**step
             trial = torch.where(high.isinf(), low * factor, torch.where(low > 0, (low + high) / 2, high / factor))
         return torch.where(high.isinf(), start, high), classes
@@ -52,7 +52,7 @@ class _ExactObservation(Observation):
         self.victim, self.points, self.logits = victim, points, logits
         self.prediction = logits.argmax(1)
         # The judge works in float64. A margin past float32's rounding is positive there too.
-        self._rounding = 1e-5 * logits.detach().abs().amax(1)
+        self._rounding = victim.model.rounding + 1e-5 * logits.detach().amax(1).abs()
 
     @property
     def scores(self) -> Tensor:
@@ -65,7 +65,7 @@ class _ExactObservation(Observation):
     @cached_property
     def radius(self) -> Tensor:
         certificates = self.victim.model.verify(self.points.detach(), self.prediction, 1, 0)
-        return certificates.radius.to(self.logits) * self.confident
+        return certificates.radius.float().to(self.logits.device) * self.confident
 
     def lead(self, classes: Tensor) -> Tensor:
         return against_rival(self.logits, classes)
@@ -79,6 +79,6 @@ class _ExactObservation(Observation):
     def toward(self, classes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         margin = pick(self.logits, classes) - pick(self.logits, labels)
         gradient = self.gradient(margin)
-        slope = norms(gradient.double())
+        slope = dots(gradient, unit(gradient))  # its norm, whose square may leave float32's range
         limit = self.victim.model.ceiling
-        return gradient, (-margin.detach() / slope).nan_to_num(limit).clamp(-limit, limit).to(gradient)
+        return gradient, (-margin.detach() / slope).nan_to_num(limit).clamp(-limit, limit)

@@ -6,6 +6,7 @@ A neuron of a convolution depends on a small window of each earlier map, so its 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -55,15 +56,16 @@ class Frame:
 class Windows(Frame):
     """Rows that span all channels, but only `size` pixels from their `corners`. They are zero outside the map."""
 
-    corners: Tensor
+    #: The top and the left pixel of each row.
+    corners: tuple[Tensor, Tensor]
     size: tuple[int, int] = (1, 1)
 
     @classmethod
     def around(cls, owners: Tensor, shape: torch.Size, neurons: Tensor) -> "Windows":
-        return cls(owners, shape, torch.stack([neurons // shape[2] % shape[1], neurons % shape[2]], 1))
+        return cls(owners, shape, (neurons // shape[2] % shape[1], neurons % shape[2]))
 
     def __getitem__(self, part: slice) -> "Windows":
-        return Windows(self.owners[part], self.shape, self.corners[part], self.size)
+        return Windows(self.owners[part], self.shape, (self.corners[0][part], self.corners[1][part]), self.size)
 
     @property
     def row_shape(self) -> torch.Size:
@@ -72,26 +74,34 @@ class Windows(Frame):
     def unit_rows(self, neurons: Tensor, like: Tensor) -> Tensor:
         return super().unit_rows(neurons // self.shape[1:].numel(), like)
 
-    def _along(self, axis: int) -> tuple[Tensor, Tensor]:
-        """Each row's pixels along an axis, moved into the map, and whether they were in it."""
-        pixels = self.corners[:, axis, None] + torch.arange(self.size[axis], device=self.corners.device)
-        inside = pixels.clamp(0, self.shape[1 + axis] - 1)
-        return inside, inside == pixels
+    @cached_property
+    def _pixels(self) -> tuple[Tensor, Tensor]:
+        """The vertical and the horizontal place of each row's pixels, which broadcast to (rows, height, width)."""
+        down, across = (torch.arange(size, device=self.owners.device) for size in self.size)
+        return self.corners[0].view(-1, 1, 1) + down[:, None], self.corners[1].view(-1, 1, 1) + across
+
+    @cached_property
+    def _inside(self) -> tuple[Tensor, Tensor]:
+        """Those places, moved into the map."""
+        return self._pixels[0].clamp(0, self.shape[1] - 1), self._pixels[1].clamp(0, self.shape[2] - 1)
+
+    @cached_property
+    def _cells(self) -> Tensor:
+        """The same as positions in a flattened channel of the map."""
+        return torch.add(self._inside[1], self._inside[0], alpha=self.shape[2])
 
     def take(self, values: Tensor) -> Tensor:
-        channels, height, width = self.shape
-        down = self._along(0)[0] + (0 if len(values) == 1 else height * self.owners[:, None])
-        cells = width * down[:, :, None] + self._along(1)[0][:, None]
-        pixels = values.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, cells.flatten())
-        return pixels.view(*cells.shape, channels).permute(0, 3, 1, 2)
+        cells = self._cells if len(values) == 1 else self._cells + self.shape[1:].numel() * self.owners.view(-1, 1, 1)
+        pixels = values.permute(0, 2, 3, 1).reshape(-1, self.shape[0]).index_select(0, cells.flatten())
+        return pixels.view(*cells.shape, -1).permute(0, 3, 1, 2)
 
     def before(self, layer: Layer, shape: torch.Size) -> "Windows":
         if (sliding := _sliding(layer)) is None:
             return Windows(self.owners, shape, self.corners, self.size)
         slide = Geometry.of(sliding)
         height, width = ((self.size[axis] - 1) * slide.stride[axis] + slide.span(axis) for axis in (0, 1))
-        corners = self.corners * self.corners.new_tensor(slide.stride) - self.corners.new_tensor(slide.padding)
-        return Windows(self.owners, shape, corners, (height, width))
+        top, left = (self.corners[axis] * slide.stride[axis] - slide.padding[axis] for axis in (0, 1))
+        return Windows(self.owners, shape, (top, left), (height, width))
 
     def pull(self, layer: Affine, rows: Tensor) -> Tensor:
         if not isinstance(conv := _sliding(layer), nn.Conv2d):
@@ -106,10 +116,10 @@ class Windows(Frame):
         rows = rows.new_zeros(len(rows), self.row_shape.numel())
         rows.scatter_add_(1, targets.flatten().expand_as(taps), taps)
         rows = rows.view(len(rows), *self.size, -1).permute(0, 3, 1, 2)
-        return rows.mul_(self._along(0)[1][:, None, :, None] & self._along(1)[1][:, None, None])
+        return rows.mul_(((self._pixels[0] == self._inside[0]) & (self._pixels[1] == self._inside[1]))[:, None])
 
     def places(self, cells: Tensor) -> Tensor:
-        top, left = self.corners.T[..., None, None, None]
+        top, left = (corner.view(-1, 1, 1, 1) for corner in self.corners)
         places = (cells // self.shape[2] - top) * self.size[1] + cells % self.shape[2] - left
         return places.clamp(0, self.size[0] * self.size[1] - 1)  # only under coefficients that are zero
 

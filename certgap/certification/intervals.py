@@ -12,6 +12,8 @@ from certgap.geometry import each
 
 #: Given the number of layers passed and the bounds there, returns bounds that are no looser.
 Tighten = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+#: The most weights of margins that are held at once.
+HEAD_VALUES = 1 << 24
 
 
 def input_box(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,9 +38,11 @@ def interval_margins(
         start, centre, scale = _elementwise_start(body, images)
         copies = scale.numel() // images[0].numel()
         if head and start == len(body):
-            weight, bias = _margin_rows(head, classes)
-            reach = (weight * scale).unflatten(2, (copies, -1)).sum(2).norm(dim=2)
-            return (weight @ centre[..., None])[..., 0] + bias - radii[:, None] * reach
+
+            def reach(weight: Tensor, rows: slice) -> Tensor:
+                return radii[rows, None] * (weight * scale).unflatten(2, (copies, -1)).sum(2).norm(dim=2)
+
+            return _head_margins(head, classes, centre, reach)
         if start < len(body) and isinstance(first := body[start], Weighted):
             start, centre, scale = start + 1, first.apply(centre), _row_norms(first, scale, copies)
         width = each(radii, centre) * scale.abs()
@@ -56,15 +60,18 @@ def interval_margins(
         centre = lower + width
 
     if head:
-        weight, bias = _margin_rows(head, classes)
-        return (weight @ centre[..., None] - weight.abs() @ width[..., None])[..., 0] + bias
+        return _head_margins(head, classes, centre, lambda weight, rows: (weight.abs() @ width[rows, :, None])[..., 0])
     margins = (centre - width).gather(1, classes[:, None]) - (centre + width)
     return margins.scatter(1, classes[:, None], 0.0)
 
 
-def _margin_rows(head: nn.Linear, classes: Tensor) -> tuple[Tensor, Tensor | float]:
-    bias = 0.0 if head.bias is None else head.bias[classes, None] - head.bias
-    return head.weight[classes, None] - head.weight, bias
+def _head_margins(head: nn.Linear, classes: Tensor, centre: Tensor, reach: Callable[[Tensor, slice], Tensor]) -> Tensor:
+    """The margins at the centre, less their `reach`. Each image has weights of its own, so a few go at a time."""
+    parts, step = [], max(HEAD_VALUES // head.weight.numel(), 1)
+    for rows in (slice(start, start + step) for start in range(0, len(classes), step)):
+        weight = head.weight[classes[rows], None] - head.weight
+        parts.append((weight @ centre[rows, :, None])[..., 0] - reach(weight, rows))
+    return torch.cat(parts) + (0.0 if head.bias is None else head.bias[classes, None] - head.bias)
 
 
 def _elementwise_start(layers: Sequence[Layer], images: Tensor) -> tuple[int, Tensor, Tensor]:

@@ -122,7 +122,7 @@ _RULES: dict[type, Callable[[Any], Layer | None]] = {
     nn.BatchNorm2d: _batch_norm,
     Normalize: _normalize,
     nn.Flatten: lambda layer: Elementwise(layer, layer),
-    nn.AvgPool2d: lambda layer: Affine(layer, layer),
+    nn.AvgPool2d: lambda layer: Affine(layer, lambda x: layer(x).abs()),  # its `divisor_override` may be negative
     nn.AdaptiveAvgPool2d: lambda layer: Affine(layer, layer),
     nn.ReLU: lambda _: Relu(),
     nn.MaxPool2d: MaxPool,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from certgap.certification.base import Job
+from certgap.certification.smoothed_victim import SmoothedVictim
 from certgap.certification.smoothing import Smoothing
 from certgap.certification.victim import Estimator, Victim
 from certgap.errors import MAX_STEP_DRAWS, check_choice, check_count, check_positive
@@ -38,6 +39,8 @@ class SmoothedClassifier(nn.Module):
             model = Smoothing(sigma=self.sigma, precision="float32").bind(
                 self.network, Job(images.detach(), len(images))
             )
-            self._victims[key] = model.victim(1, self.draws, self.seed)
+            self._victims[key] = SmoothedVictim(model, 1, self.draws, self.seed, self.sigma, independent=True)
         rows = torch.zeros(len(images), dtype=torch.long, device=images.device)
-        return self._victims[key].observe(images, rows, self.draws, self.estimator).scores
+        scores = self._victims[key].observe(images, rows, self.draws, self.estimator).scores
+        self._victims[key].check()
+        return scores

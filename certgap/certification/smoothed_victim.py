@@ -6,22 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.special import ndtri
 
 from certgap.certification import statistics
-from certgap.certification.noisy_logits import NoiseTable, NoisyLogits
-from certgap.certification.victim import (
-    NOTHING,
-    SAFETY,
-    Estimator,
-    Observation,
-    Ray,
-    Victim,
-    against_rival,
-    best_other,
-    log_mean_softmax,
-    log_odds,
-)
+from certgap.certification.noisy_logits import NoisyLogits, NoisyNetwork
+from certgap.certification.victim import NOTHING, SAFETY, Estimator, Observation, Ray, Victim
+from certgap.logits import against_rival, best_other, log_mean_softmax, log_odds, normal_quantile
 
 if TYPE_CHECKING:
     from certgap.certification.smoothing import SmoothedModel
@@ -37,23 +26,27 @@ TEMPERATURE = 0.6
 
 
 class SmoothedVictim(Victim):
-    """Samples with the attack's own σ and noise, and knows the judge's draws, α and bound."""
+    """Samples with the attack's own σ and noise, and knows the judge's draws, α and bound.
 
-    def __init__(self, model: "SmoothedModel", images: int, judge_draws: int, seed: int, sigma: float) -> None:
+    With `independent`, its draws are, as a certificate's are. Otherwise they are made for speed: see `NoisyNetwork`.
+    """
+
+    def __init__(
+        self, model: "SmoothedModel", images: int, judge_draws: int, seed: int, sigma: float, independent: bool = False
+    ) -> None:
         super().__init__(images, model.classes, model.device, sigma)
-        self.model, self.seed, self.judge_draws = model, seed, judge_draws
+        self.model, self.judge_draws = model, judge_draws
         self.judge_margin = statistics.least_margin(judge_draws, model.settings.alpha, model.settings.bound)
-        self.table: NoiseTable | None = None
+        self.network = NoisyNetwork(model.voter, sigma, seed, independent, self.note)
 
     def observe(
         self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax"
     ) -> "_SmoothedObservation":
-        self.table = self.table or NoiseTable(points[0].numel(), self.sigma, self.seed, points.device)
         self.charge(rows, draws)
-        logits = NoisyLogits.apply(points, self.model.sampler, self.table, draws, lambda i: self.charge(rows[i], 1))
-        if self.model.profile.probabilities:
+        logits = NoisyLogits.apply(points, self.network, draws, lambda replayed: self.charge(rows[replayed], 1))
+        if self.model.voter.profile.probabilities:
             logits = logits.clamp_min(1e-37).log()
-        return _SmoothedObservation(self, points, logits, estimator, self.table.generator)
+        return _SmoothedObservation(self, points, logits, estimator, self.network.generator)
 
     def settle(
         self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
@@ -62,7 +55,7 @@ class SmoothedVictim(Victim):
         distances, classes = start.clone(), labels.clone()
         live = torch.arange(len(rows), device=rows.device)
         # Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
-        blur = (USUAL_DISTANCE * self.sigma / start.quantile(0.5)).square().clamp(1, 3)
+        blur = (USUAL_DISTANCE * self.sigma / start.cpu().quantile(0.5)).square().clamp(1, 3)
         fine = max(round(2700 * effort * float(blur)), 200)
         # (draws, safety, the surplus in units of σ that is close enough, the most looks)
         for draws, safety, close, looks in (
@@ -74,7 +67,8 @@ class SmoothedVictim(Victim):
             for attempt in range(looks):
                 if not len(live):
                     break
-                look = self.observe(ray(rows[live], distances[live]), rows[live], draws)
+                self.charge(rows[live], draws)
+                look = _Poll(self, self.network.votes(ray(rows[live], distances[live]), draws))
                 classes[live] = best_other(look.counts.float(), labels[live]).indices
                 surplus = look.surplus(classes[live], safety)
                 # A certificate bounds the slope by 1. Both strides err toward the side that the judge confirms.
@@ -89,16 +83,41 @@ class SmoothedVictim(Victim):
         return distances, classes
 
 
-class _SmoothedObservation(Observation):
+class _Poll:
+    """Votes shaped (points, draws), and what they say of the judge's verdict."""
+
+    def __init__(self, victim: SmoothedVictim, votes: Tensor) -> None:
+        self.victim, self.votes, self.draws = victim, votes, votes.shape[1]
+        self.cohen = victim.model.settings.bound == "cohen"
+
+    @cached_property
+    def counts(self) -> Tensor:
+        counts = self.votes.new_zeros(len(self.votes), self.victim.classes)
+        return counts.scatter_add_(1, self.votes, torch.ones_like(self.votes))
+
+    def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
+        own = self.votes == classes[:, None]
+        rival = ~own if self.cohen else self.votes == best_other(self.counts.float(), classes).indices[:, None]
+        shares = (torch.stack([own, rival]).sum(2) + 0.5) / (self.draws + 1)
+        margin = (normal_quantile(shares[0]) - normal_quantile(shares[1])) / 2
+        # Standard errors of the difference of the two shares: ours from pairs of opposite noise, the judge's not.
+        difference = own.float() - rival.float()
+        pairs = difference[:, : self.draws // 2 * 2].unflatten(1, (-1, 2)).mean(2)
+        variance = (pairs.var(1) + 1 / self.draws) / pairs.shape[1] if self.draws >= 4 else 1.0
+        contested = shares.sum(0)
+        error = (variance + contested / self.victim.judge_draws) ** 0.5
+        # From shares to σ: the slope of Φ⁻¹ where the two tie. With other classes in the vote, that is below 1/2.
+        slope = math.sqrt(math.pi / 2) * (normal_quantile(contested.clamp(0.1, 1) / 2).square() / 2).exp()
+        needed = self.victim.judge_margin * slope / math.sqrt(math.pi / 2)
+        return margin - needed - safety * error * slope
+
+
+class _SmoothedObservation(_Poll, Observation):
     def __init__(
         self, victim: SmoothedVictim, points: Tensor, logits: Tensor, estimator: Estimator, generator: torch.Generator
     ) -> None:
-        self.victim, self.points, self.logits = victim, points, logits
-        self.estimator, self.generator = estimator, generator
-        self.draws, self.cohen = logits.shape[1], victim.model.settings.bound == "cohen"
-        self.votes = logits.argmax(2)
-        self.counts = self.votes.new_zeros(len(logits), logits.shape[2])
-        self.counts.scatter_add_(1, self.votes, torch.ones_like(self.votes))
+        super().__init__(victim, logits.argmax(2))
+        self.points, self.logits, self.estimator, self.generator = points, logits, estimator, generator
         self.prediction = self.counts.argmax(1)
 
     @cached_property
@@ -119,7 +138,7 @@ class _SmoothedObservation(Observation):
     @cached_property
     def radius(self) -> Tensor:
         certificates = self.victim.model.certificates(self.counts, self.prediction, self.draws, self.victim.sigma)
-        return certificates.radius.to(self.logits)
+        return certificates.radius.float().to(self.logits.device)
 
     @property
     def confident(self) -> Tensor:
@@ -131,22 +150,6 @@ class _SmoothedObservation(Observation):
     def _lead(self, scores: Tensor, classes: Tensor) -> Tensor:
         # Under Cohen's bound a class must beat all the others together.
         return log_odds(scores, classes) if self.cohen else against_rival(scores, classes)
-
-    def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
-        own = self.votes == classes[:, None]
-        rival = ~own if self.cohen else self.votes == best_other(self.counts.float(), classes).indices[:, None]
-        shares = (torch.stack([own, rival]).sum(2) + 0.5) / (self.draws + 1)
-        margin = (ndtri(shares[0]) - ndtri(shares[1])) / 2
-        # Standard errors of the difference of the two shares: ours from pairs of opposite noise, the judge's not.
-        difference = own.float() - rival.float()
-        pairs = difference[:, : self.draws // 2 * 2].unflatten(1, (-1, 2)).mean(2)
-        variance = (pairs.var(1) + 1 / self.draws) / pairs.shape[1] if self.draws >= 4 else 1.0
-        contested = shares.sum(0)
-        error = (variance + contested / self.victim.judge_draws) ** 0.5
-        # From shares to σ: the slope of Φ⁻¹ where the two tie. With other classes in the vote, that is below 1/2.
-        slope = math.sqrt(math.pi / 2) * (ndtri(contested.clamp(0.1, 1) / 2).square() / 2).exp()
-        needed = self.victim.judge_margin * slope / math.sqrt(math.pi / 2)
-        return margin - needed - safety * error * slope
 
     def nearest_classes(self, labels: Tensor) -> Tensor:
         margins = self.logits.detach() - self._of(labels).detach()[..., None]

@@ -1,12 +1,14 @@
 """The one interface that attacks see, whatever the certifier."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from certgap.execution.hardware import is_accelerator
+from certgap.execution.profiling import check_finite
 
 Estimator = Literal["softmax", "gumbel"]
 #: From the positions of some images, and a distance for each, to points that far from them.
@@ -71,6 +73,7 @@ class Victim(ABC):
         #: The σ that the attack believes in: the scale on which observations blur. 0 for a deterministic model.
         self.sigma = sigma
         self.draws = torch.zeros(images, dtype=torch.long, device=device)
+        self._finite = torch.ones((), dtype=torch.bool, device=device)
 
     @abstractmethod
     def observe(self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax") -> Observation:
@@ -96,27 +99,12 @@ class Victim(ABC):
         """Count passes through the network against the images in `rows`."""
         self.draws.index_add_(0, rows, torch.full_like(rows, draws))
 
+    def note(self, logits: Tensor) -> None:
+        """Remember whether logits were usable. A GPU is not kept waiting for that answer: `check` asks for it."""
+        self._finite &= logits.detach().amax(-1).isfinite().all()
+        if not is_accelerator(logits.device):
+            self.check()
 
-def pick(values: Tensor, classes: Tensor) -> Tensor:
-    """`values[i, classes[i]]`."""
-    return values.gather(1, classes[:, None])[:, 0]
-
-
-def best_other(values: Tensor, classes: Tensor) -> torch.return_types.max:
-    """The largest value in each row, and its column, leaving out `classes`."""
-    return values.scatter(1, classes[:, None], -math.inf).max(1)
-
-
-def against_rival(values: Tensor, classes: Tensor) -> Tensor:
-    """Each class's value less the largest other one."""
-    return pick(values, classes) - best_other(values, classes).values
-
-
-def log_mean_softmax(logits: Tensor, classes: int = 2, draws: int = 0) -> Tensor:
-    """The logarithm of the mean softmax, without underflow. The two arguments name dimensions."""
-    return logits.log_softmax(classes).logsumexp(draws) - math.log(logits.shape[draws])
-
-
-def log_odds(scores: Tensor, classes: Tensor) -> Tensor:
-    """The log odds of each class against all others. It falls as the cross-entropy rises, and never saturates."""
-    return pick(scores, classes) - scores.scatter(1, classes[:, None], -math.inf).logsumexp(1)
+    def check(self) -> None:
+        """Stop if the network has given logits that are not usable."""
+        check_finite(self._finite)

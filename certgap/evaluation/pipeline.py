@@ -10,13 +10,14 @@ from torch import Tensor
 
 from certgap.attacks import Attack
 from certgap.certification import CertifiedModel
-from certgap.certification.base import ABSTAIN, derive_seed
+from certgap.certification.base import ABSTAIN
 from certgap.errors import InputError
 from certgap.evaluation.gradientless import GradientlessVictim
 from certgap.evaluation.judge import judge
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.run_folder import example_path
+from certgap.execution.noise import derive_seed
 
 #: The draws with which an attack that misjudges σ certifies the clean image for itself.
 OWN_CERTIFICATE_DRAWS = 1500
@@ -84,6 +85,7 @@ class Pipeline:
                 look = victim.observe(images, torch.arange(len(images), device=images.device), OWN_CERTIFICATE_DRAWS)
                 radii = look.radius * (look.prediction == labels)
             points, classes = attack.propose(shown, images.clone(), labels.clone(), radii)
+        victim.check()
         draws = victim.draws.tolist()
         seconds = time.perf_counter() - started
 

@@ -8,6 +8,25 @@ def _avx512_with(feature: str) -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get(feature))
 
 
+def is_accelerator(device: torch.device) -> bool:
+    """Whether work is queued for the device, so that a pass must be large, and reading any result makes it wait."""
+    return device.type != "cpu"
+
+
+def has_float64(device: torch.device) -> bool:
+    """MPS has none."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def has_fp16(device: torch.device) -> bool:
+    """Whether the device has tensor cores for fp16."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether bf16 arithmetic is native, and so faster than float32."""
     if device.type == "cuda":

@@ -5,92 +5,81 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from certgap.execution.cpu.fast_layers import channels_last
-from certgap.execution.hardware import keep_freed_memory
-from certgap.execution.profiling import agree, logits_of, profile
-from certgap.execution.rewrite import has_hooks, rewrite
-from certgap.networks.normalize import Normalize
+from certgap.errors import one_line
+from certgap.execution.cpu.rewrite import CpuGraph
+from certgap.execution.cuda.rewrite import GpuGraph
+from certgap.execution.graph import Graph
+from certgap.execution.hardware import is_accelerator, keep_freed_memory
+from certgap.execution.layers import channels_last
+from certgap.execution.modes import true_float32
+from certgap.execution.profiling import agree, at_least_two, logits_of
 
 Forward = Callable[[Tensor], Tensor]
-#: The largest activation of a piece of a training batch on a CPU.
-PIECE_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
 class FastNetwork:
-    """A network, and the name of the speed-up behind it."""
+    """A network, the name of the speed-up behind it, and why each faster one gave way."""
 
     module: nn.Module
     method: str
+    passed_over: tuple[str, ...] = ()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.module(channels_last(images) if self.method == "channels_last" else images)
+        """The logits. The images stay as they are, even if the network works in place."""
+        if self.traced:
+            return self.module(images)
+        return self.module(channels_last(images.clone()) if self.method == "channels_last" else images.clone())
 
     @property
     def traced(self) -> bool:
         """A traced graph holds no state, so threads may share it. Code that we could not trace may hold some."""
-        return self.method in ("matmuls", "folded")
+        return self.method in ("matmuls", "cudnn", "folded")
 
 
 @torch.no_grad()
-def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, bf16: bool = False) -> FastNetwork:
+def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, half: bool = False) -> FastNetwork:
     """The first of several ever plainer variants of a network in eval mode that gives its logits on `example`.
 
     With `frozen`, `network` must be our own copy. Without, it is left as it is, and the result trains it.
-    `bf16` chooses the rewrites that pay in that precision; the caller converts the result, or uses autocast.
+    `half` chooses the rewrites that pay in half precision; the caller converts the result, or uses autocast.
     """
     keep_freed_memory()
-    reference = logits_of(network, example)
-
-    methods = ["channels_last"]
-    if not has_hooks(network) and (frozen or _is_plain_sequence(network)):
-        methods = ["matmuls"] * (example.device.type == "cpu") + ["folded", *methods]
-    for method in methods:
-        try:
-            module = network
-            if method != "channels_last":
-                module = rewrite(network, example[:2], frozen=frozen, matmuls=method == "matmuls", bf16=bf16)
-            for conv in module.modules() if frozen else ():
-                if isinstance(conv, nn.Conv2d):
-                    conv.to(memory_format=torch.channels_last)
-            if agree((fast := FastNetwork(module, method)).forward(example.clone()), reference):
-                return fast
-        except Exception:  # tracing runs the user's code on stand-ins, and can fail in any way
-            continue
+    example = at_least_two(example)
+    arguments, passed_over = (network, example[:2], frozen, half), []
+    graphs: dict[str, Callable[[], Graph]] = {}
+    if not has_hooks(network) and (frozen or is_made_of(network, ("torch.nn.", "certgap."))):
+        if is_accelerator(example.device):
+            graphs = {"cudnn": lambda: GpuGraph(*arguments), "folded": lambda: Graph(*arguments)}
+        else:
+            graphs = {"matmuls": lambda: CpuGraph(*arguments, True), "folded": lambda: CpuGraph(*arguments, False)}
+    with true_float32(example.device):  # TF32 alone would make a variant differ
+        reference = logits_of(network, example)
+        for method in (*graphs, "channels_last"):
+            try:
+                module = graphs[method]().rewritten() if method in graphs else network
+                for conv in module.modules() if frozen else ():
+                    if isinstance(conv, nn.Conv2d):
+                        conv.to(memory_format=torch.channels_last)
+                if agree((fast := FastNetwork(module, method, tuple(passed_over))).forward(example), reference):
+                    return fast
+                passed_over.append(f"{method}: other logits")
+            except Exception as error:  # tracing runs the user's code on stand-ins, and can fail in any way
+                passed_over.append(f"{method}: {one_line(error, 120)}")
     for parameter in network.parameters() if frozen else ():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    return FastNetwork(network, "plain")
+    return FastNetwork(network, "plain", tuple(passed_over))
 
 
-def for_training(network: nn.Module, example: Tensor, bf16: bool) -> Forward:
-    """A faster way to train a network, which is now in eval mode.
-
-    A large batch runs in pieces, unless a layer keeps statistics. The allocator would get larger activations from
-    the system at every step, and faulting their pages in takes longer than the arithmetic.
-    """
-    fast = speed_up(network, example, frozen=False, bf16=bf16)
-    if example.device.type != "cpu" or not fast.traced or any(map(_keeps_statistics, network.modules())):
-        return fast.forward
-    piece = max(PIECE_BYTES // profile(network, example).activation_bytes, 16)
-
-    def forward(images: Tensor) -> Tensor:
-        if len(images) <= piece:
-            return fast.forward(images)
-        return torch.cat([fast.forward(part.clone()) for part in images.chunk(-(-len(images) // piece))])
-
-    return forward
+def has_hooks(network: nn.Module) -> bool:
+    """Whether any module has a forward hook, which tracing would lose."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
 
 
-def _keeps_statistics(layer: nn.Module) -> bool:
-    """Whether a training pass may pool its images, or update a state as spectral normalisation does."""
-    return isinstance(layer, _NormBase) or (type(layer) is not Normalize and bool(list(layer.buffers(recurse=False))))
-
-
-def _is_plain_sequence(network: nn.Module) -> bool:
-    """Whether no code but PyTorch's runs. A trace would freeze other code's mode switches and random choices."""
+def is_made_of(network: nn.Module, packages: tuple[str, ...]) -> bool:
+    """Whether only these packages' code runs. A trace would freeze other code's mode switches and random choices."""
     return all(
-        type(module).forward is nn.Sequential.forward or type(module).__module__.startswith(("torch.nn.", "certgap."))
+        type(module).forward is nn.Sequential.forward or type(module).__module__.startswith(packages)
         for module in network.modules()
     )

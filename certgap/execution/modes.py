@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,10 +12,14 @@ from certgap.errors import InputError, one_line
 
 
 @torch.no_grad()
-def frozen_copy(network: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
+def frozen_copy(
+    network: nn.Module, dtype: torch.dtype = torch.float32, device: torch.device | None = None
+) -> nn.Module:
     """A copy in eval mode that takes no gradients. The user's own module is never run or changed."""
     try:
-        return nn.Module.requires_grad_(copy.deepcopy(network).to(dtype).eval(), False)  # TorchScript hides the method
+        copied = copy.deepcopy(network)
+        copied = (copied.to(device) if device else copied).to(dtype)  # in this order, since MPS has no float64
+        return nn.Module.requires_grad_(copied.eval(), False)  # TorchScript hides the method
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"certgap works on a copy of the network, and copy.deepcopy failed: {one_line(error)}"
@@ -36,14 +41,20 @@ def eval_mode(network: nn.Module) -> Iterator[None]:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Switch off autocast, TF32 and every other silent loss of precision that the caller may have enabled."""
-    backends = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
-    try:
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    with ExitStack() as undo:
+        for switch in switches:
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # PyTorch's older flags raise when they are read while they disagree with the newer ones, so both are set.
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         for switch in switches:
             switch.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        for switch, value in zip(switches, before, strict=True):
-            switch.fp32_precision = value

@@ -1,5 +1,6 @@
 """Checking that a network is a deterministic classifier, and measuring what it costs."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from certgap.errors import InputError, one_line
+from certgap.execution.hardware import is_accelerator
+from certgap.execution.modes import true_float32
+
+#: The largest activation of a chunk on a CUDA device, in float32.
+GPU_CHUNK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -26,29 +32,44 @@ class Profile:
 
     def chunk(self, device: torch.device) -> int:
         """Images a pass: few enough that activations stay in the cache, and enough to pay for the fixed costs."""
-        if device.type == "cpu":
-            wanted, most = max(3 << 20, self.weight_bytes // 3) // self.activation_bytes, 256
-            # On large images, a network of many cheap layers would spend its time in calling them.
-            wanted = max(
-                wanted, min((32 << 20) * self.layers // self.multiply_adds, (24 << 20) // self.activation_bytes, 8)
-            )
-        else:
-            wanted, most = (512 << 20) // self.activation_bytes, 8192
-        chunk = min(1 << max(wanted.bit_length() - 1, 0), most)
+        if is_accelerator(device):
+            room = GPU_CHUNK_BYTES if device.type == "cuda" else GPU_CHUNK_BYTES // 8  # a Mac's memory is shared
+            return max(min(_power_of_two(room // self.activation_bytes), 1 << 15), 2)
+        wanted = max(3 << 20, self.weight_bytes // 3) // self.activation_bytes
+        # On large images, a network of many cheap layers would spend its time in calling them.
+        wanted = max(
+            wanted, min((32 << 20) * self.layers // self.multiply_adds, (24 << 20) // self.activation_bytes, 8)
+        )
+        chunk = min(_power_of_two(wanted), 256)
         # In a batch-last layout, a large power of two would map every row to the same cache sets.
-        return chunk + 8 if device.type == "cpu" and chunk >= 64 else chunk
+        return chunk + 8 if chunk >= 64 else chunk
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def check_finite(all_finite: Tensor) -> None:
-    """Stop on non-finite logits: their argmax looks like a class, and would be certified."""
+    """Stop unless each image's top logit is finite, which rules out any NaN and allows classes masked with −∞.
+
+    The argmax of other logits looks like a class, and would be certified.
+    """
     if not all_finite:
         raise InputError("the network returned non-finite logits (NaN or infinity), which cannot be certified")
 
 
+def at_least_two(images: Tensor) -> Tensor:
+    """A single image twice, since a network with a bare `squeeze()` would drop its batch dimension."""
+    return torch.cat([images, images]) if len(images) == 1 else images
+
+
 def logits_of(network: nn.Module, images: Tensor) -> Tensor:
     """Run a network, and refuse it unless it reads these images and returns logits."""
+    count, images = len(images), at_least_two(images)
     try:
         logits = network(images.clone())
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, AssertionError) as error:
         shape = list(images.shape[1:])
         raise InputError(f"the network cannot read images of shape {shape}: {one_line(error)}") from error
@@ -56,7 +77,7 @@ def logits_of(network: nn.Module, images: Tensor) -> Tensor:
         raise InputError(f"the network returns a {type(logits).__name__}; wrap it so that it returns the logits alone")
     if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
         raise InputError(f"the network must return logits of 2 or more classes an image, not {list(logits.shape)}")
-    return logits
+    return logits[:count]
 
 
 def run_hooked(network: nn.Module, images: Tensor, hooks: list[RemovableHandle]) -> Tensor:
@@ -71,6 +92,7 @@ def run_hooked(network: nn.Module, images: Tensor, hooks: list[RemovableHandle])
 @torch.no_grad()
 def profile(network: nn.Module, example: Tensor) -> Profile:
     """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
+    example = at_least_two(example)
     sizes, multiply_adds = [example.numel()], []
 
     def measure(module: nn.Module, _: object, output: object) -> None:
@@ -80,12 +102,19 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
                 multiply_adds.append(output.numel() * module.weight[0].numel())
 
     watched = [m for m in network.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    logits = run_hooked(network, example, [module.register_forward_hook(measure) for module in watched])
-    check_finite(logits.isfinite().all())
-    if not agree(network(example.clone()), logits):
-        raise InputError("the network is random in eval mode: it gave different logits for the same images")
-    if not agree(network(example[:2].clone()), logits[:2]):
-        raise InputError("the network's logits for an image depend on the rest of its batch, even in eval mode")
+    with true_float32(example.device):  # TF32 rounds in another way for each size of batch
+        logits = run_hooked(network, example, [module.register_forward_hook(measure) for module in watched])
+        check_finite(logits.amax(1).isfinite().all())
+        if not agree(network(example.clone()), logits):
+            raise InputError("the network is random in eval mode: it gave different logits for the same images")
+        # Companions that pass the example's extremes move any statistic of the batch, its minimum and maximum too.
+        reach = example.abs().max() + 0.5
+        company = torch.cat([example[:2], example[:1] + 2 * reach, example[1:2] - 3 * reach, example[:1]])
+        if not agree(network(company)[:2], logits[:2]):
+            raise InputError(
+                "the network's logits for an image depend on the rest of its batch, even in eval mode, "
+                "as under dynamic quantisation or a maximum over the batch"
+            )
     weights = sum(parameter.numel() for parameter in network.parameters())
     return Profile(
         classes=logits.shape[1],
@@ -118,7 +147,10 @@ def has_narrow_conv(network: nn.Module, example: Tensor) -> bool:
 
 def agree(logits: Tensor, reference: Tensor) -> bool:
     """Equal up to the rounding that another order of float32 sums brings."""
-    spread = (reference.amax(1) - reference.amin(1)).max()
-    return logits.shape == reference.shape and bool(
-        (logits - reference).abs().max() <= 1e-4 * spread + 1e-5 * reference.abs().max()
-    )
+    if logits.shape != reference.shape:
+        return False
+    masked = reference == -math.inf
+    known = torch.where(masked, reference.amax(1, keepdim=True), reference)
+    spread = (known.amax(1) - known.amin(1)).max()
+    close = (logits - known).abs() <= 1e-4 * spread + 1e-5 * known.abs().max()
+    return bool(torch.where(masked, logits == reference, close).all())

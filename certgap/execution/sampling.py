@@ -10,12 +10,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from certgap.execution.hardware import is_accelerator
 from certgap.execution.inference import FastNetwork, Forward
+from certgap.execution.noise import Draws
 from certgap.execution.profiling import check_finite
 
 T = TypeVar("T")
-#: From a block of noisy images and its generator to their classes, and whether all logits were finite.
-Voter = Callable[[Tensor, torch.Generator], tuple[Tensor, Tensor]]
+#: From a block of noisy images and its generator to their classes, and whether all logits were usable.
+Vote = Callable[[Tensor, torch.Generator], tuple[Tensor, Tensor]]
 
 
 def even_size(total: int, most: int, multiple: int = 1) -> int:
@@ -44,7 +46,7 @@ class Sampler:
     def threads(self) -> Iterator[None]:
         """Turn PyTorch's threads into workers of one thread each, for as long as the context lasts."""
         threads = torch.get_num_threads()
-        if self.device.type != "cpu" or threads == 1 or not self.network.traced:
+        if is_accelerator(self.device) or threads == 1 or not self.network.traced:
             yield
             return
         torch.set_num_threads(1)  # new threads start with this count too
@@ -72,52 +74,78 @@ class Sampler:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
-    def run(self, forward: Forward, inputs: Tensor, bf16: bool = False) -> Tensor:
-        """`forward` on any number of inputs. A chunk that overflows a GPU's memory is halved from then on.
+    def piece(self, total: int) -> int:
+        """The draws a piece, if `total` are to be shared out. A CPU's threads get at least two pieces."""
+        return self.chunk if is_accelerator(self.device) else even_size(total, self.chunk, 2)
 
-        In bf16, a CPU's cache holds twice the chunk.
+    def run(self, forward: Callable[..., Tensor], *inputs: Tensor, half: bool = False) -> Tensor:
+        """`forward` on any number of rows, which it must not change. A chunk that overflows the memory is halved.
+
+        In half precision, a CPU's cache holds twice the chunk.
         """
+        count, accelerator = len(inputs[0]), is_accelerator(self.device)
         while True:
-            most = self._fits * (2 if bf16 and self.device.type == "cpu" else 1)
+            most = self._fits * (2 if half and not accelerator else 1)
             try:
-                if len(inputs) <= most:
-                    return forward(inputs)
-                return torch.cat([*map(forward, inputs.split(even_size(len(inputs), most)))])
+                if count <= most:
+                    return self._padded(forward, inputs, most)
+                pieces = zip(
+                    *(rows.split(most if accelerator else even_size(count, most)) for rows in inputs), strict=True
+                )
+                return torch.cat([self._padded(forward, piece, most) for piece in pieces])
             except torch.OutOfMemoryError:
-                if self._fits == 1:
+                if min(self._fits, count) <= 2:
                     raise
-                self._fits = max(min(self._fits, len(inputs)) // 2, 1)
+                self._fits = max(1 << (min(self._fits, count) - 1).bit_length() - 1, 2)
 
-    def voter(self, forward: Forward, bf16: bool = False) -> Voter:
+    def _padded(self, forward: Callable[..., Tensor], inputs: tuple[Tensor, ...], most: int) -> Tensor:
+        """A bare `squeeze()` fails on one image. And cuDNN plans each new size anew, so a GPU gets two an octave."""
+        count = len(inputs[0])
+        step = 1 << max(count.bit_length() - 2, 4) if is_accelerator(self.device) else 1
+        if missing := max(min(-(-count // step) * step, most), 2) - count:
+            return forward(*(torch.cat([rows, rows[:1].expand(missing, *rows.shape[1:])]) for rows in inputs))[:count]
+        return forward(*inputs)
+
+    def vote_by(self, forward: Forward, half: bool = False) -> Vote:
         """Votes by the argmax of `forward`."""
 
         def vote(noisy: Tensor, _: torch.Generator) -> tuple[Tensor, Tensor]:
-            logits = self.run(forward, noisy, bf16)
-            return logits.argmax(1), logits.isfinite().all()
+            top, classes = self.run(forward, noisy, half=half).max(1)
+            return classes, top.isfinite().all()
 
         return vote
 
-    def count_votes(self, points: Tensor, sigma: float, draws: int, seed: int, voter: Voter, block: int) -> Tensor:
-        """Each point's votes for each class, from `draws` independent float32 normals, made up to `block` at a time."""
-        total = len(points) * draws
-        if self.device.type == "cpu":  # threads then finish together; the noise must not depend on their number
-            block = even_size(total, block, 4)
+    def draws(self, points: Tensor, sigma: float, each: int, seed: int, block: int) -> Draws:
+        """Noisy copies of the points, which a CPU makes up to `block` at a time, and a GPU by the chunk."""
+        if is_accelerator(self.device):
+            return Draws(points, sigma, each, self.chunk, seed)
+        # Threads then finish together. The noise must not depend on their number.
+        return Draws(points, sigma, each, even_size(len(points) * each, block, 4), seed)
+
+    def count_votes(self, draws: Draws, vote: Vote) -> Tensor:
+        """Each point's votes for each class. It waits for the device once, at the end."""
 
         @torch.no_grad()
-        def work(start: int, stop: int) -> tuple[Tensor, Tensor]:
-            # The CPU's generator reads 32 bits of a seed. An odd stride keeps those distinct for 2³² blocks.
-            generator = torch.Generator(self.device).manual_seed((seed + start // block * 0x9E3779B1) % (1 << 64))
-            noisy = points.new_empty(stop - start, *points.shape[1:]).normal_(generator=generator)
-            owners = torch.arange(start, stop, device=self.device) // draws
-            one_owner = start // draws == (stop - 1) // draws
-            torch.add(points[start // draws] if one_owner else points[owners], noisy, alpha=sigma, out=noisy)
-            classes, finite = voter(noisy, generator)
-            return owners * self.classes + classes, finite
+        def work(start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+            return draws.owners(start, stop), *vote(*draws.make(start))
 
-        counts = torch.zeros(len(points) * self.classes, dtype=torch.long, device=self.device)
-        all_finite, ones = torch.ones((), dtype=torch.bool, device=self.device), counts.new_ones(block)
-        for cells, finite in self.map(work, total, block):
-            counts.index_add_(0, cells, ones[: len(cells)])
+        counts = torch.zeros(len(draws.points) * self.classes, dtype=torch.long, device=self.device)
+        all_finite = torch.ones((), dtype=torch.bool, device=self.device)
+        for owners, classes, finite in self.map(work, draws.total, draws.block):
+            self.tally(counts, owners, classes)
             all_finite &= finite
         check_finite(all_finite)
-        return counts.view(len(points), self.classes)
+        return counts.view(-1, self.classes)
+
+    def tally(self, counts: Tensor, owners: Tensor, classes: Tensor) -> None:
+        """Add votes to the flattened table of points by classes."""
+        counts.index_add_(0, owners * self.classes + classes, torch.ones_like(classes))
+
+
+@torch.enable_grad()
+def input_gradient(forward: Forward, images: Tensor, weights: Tensor) -> Tensor:
+    """The gradient of each image's `weights · logits` with respect to that image."""
+    logits = forward(images := images.detach().requires_grad_())
+    if not logits.requires_grad:  # a network that ignores its input
+        return torch.zeros_like(images)
+    return torch.autograd.grad(logits, images, weights, materialize_grads=True)[0]

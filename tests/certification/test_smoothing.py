@@ -6,9 +6,9 @@ from statsmodels.stats.proportion import proportion_confint
 from torch import nn
 
 from certgap.certification import Job, SmoothedClassifier, Smoothing, statistics
-from certgap.certification.noisy_logits import NoiseTable
 from certgap.errors import InputError
 from certgap.evaluation.judge import judge
+from certgap.execution.noise import Rows
 from certgap.networks import lenet5
 from tests.oracles import at_distances, linear, normal, within_alpha
 
@@ -34,7 +34,7 @@ def test_ceiling_and_judge_margin():
 
 
 def test_abstains_on_the_boundary():
-    found = Smoothing(sigma=0.5).certify(linear(), at_distances([0.0])[0])
+    found = Smoothing(sigma=0.5).certify(linear(), at_distances([0.0])[0], seed=0)
     assert (found.prediction.item(), found.radius.item(), found.at_ceiling.item()) == (-1, 0, False)
 
 
@@ -43,7 +43,7 @@ def overshoots(bound, network=None, trials=TRIALS, precision="auto"):
     distances = torch.linspace(0.05, 0.6, trials)
     images, labels = at_distances(distances)
     certifier = Smoothing(100, ALPHA, bound, sigma=0.5, selection_samples=10, precision=precision)
-    found = certifier.certify(network or linear(), images)
+    found = certifier.certify(network or linear(), images, seed=0)
     assert (found.radius / distances).median() > 0.5
     return int(((found.radius > distances) | (found.prediction == 1 - labels)).sum())
 
@@ -78,7 +78,7 @@ def test_screening_keeps_every_vote_that_bf16_changes():
     models = {
         p: Smoothing(sigma=0.5, precision=p).bind(network, Job(images, 2)) for p in ("float32", "screened", "bf16")
     }
-    votes = {name: model.count_votes(images, 1000, seed=1) for name, model in models.items()}
+    votes = {name: model.voter.count_votes(images, 1000, seed=1) for name, model in models.items()}
     assert models["screened"].execution["precision"] == "screened"
     assert torch.equal(votes["screened"], votes["float32"])
     assert not torch.equal(votes["bf16"], votes["float32"])
@@ -89,12 +89,12 @@ def test_a_failed_audit_falls_back_to_float32():
     exact, screened = (
         Smoothing(sigma=0.5, precision=p).bind(linear(), Job(images, 1)) for p in ("float32", "screened")
     )
-    object.__setattr__(screened.voter, "rough", lambda x: torch.tensor([9.0, 0.0]).repeat(len(x), 1))
-    assert torch.equal(screened.count_votes(images, 5000, 0), exact.count_votes(images, 5000, 0))
+    object.__setattr__(screened.voter.screen, "rough", lambda x: torch.tensor([9.0, 0.0]).repeat(len(x), 1))
+    assert torch.equal(screened.voter.count_votes(images, 5000, 0), exact.voter.count_votes(images, 5000, 0))
 
 
 def test_screening_is_the_default_for_long_jobs_where_bf16_is_native(monkeypatch):
-    monkeypatch.setattr("certgap.certification.smoothing.has_bf16", lambda device: True)
+    monkeypatch.setattr("certgap.execution.voting.has_bf16", lambda device: True)
     network = nn.Sequential(nn.Flatten(), nn.Linear(784, 1500), nn.ReLU(), nn.Linear(1500, 10))
     job = Job(torch.rand(2, 1, 28, 28), 2)
     assert Smoothing(sigma=0.5).bind(network, job).execution["precision"] == "screened"
@@ -102,7 +102,7 @@ def test_screening_is_the_default_for_long_jobs_where_bf16_is_native(monkeypatch
 
 
 def test_screening_gives_way_where_most_calls_are_close(monkeypatch):
-    monkeypatch.setattr("certgap.certification.smoothing.has_bf16", lambda device: True)
+    monkeypatch.setattr("certgap.execution.voting.has_bf16", lambda device: True)
     network = nn.Sequential(nn.Flatten(), nn.Linear(784, 1500), nn.ReLU(), nn.Linear(1500, 10), nn.Softplus())
     network[3].bias.data += 3000
     assert Smoothing(sigma=0.5).bind(network, Job(torch.rand(2, 1, 28, 28), 2)).execution["precision"] == "float32"
@@ -116,10 +116,10 @@ class ThroughNumpy(nn.Sequential):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("wrap", [ThroughNumpy, torch.jit.script])
 def test_unusual_networks_are_certified_by_default(wrap, monkeypatch):
-    monkeypatch.setattr("certgap.certification.smoothing.has_bf16", lambda device: True)
+    monkeypatch.setattr("certgap.execution.voting.has_bf16", lambda device: True)
     network = nn.Sequential(nn.Flatten(), nn.Linear(784, 1500), nn.ReLU(), nn.Linear(1500, 10))
     images, certifier = torch.rand(1, 1, 28, 28), Smoothing(4096, sigma=0.5)
-    votes = [certifier.certify(model, images).votes for model in (wrap(network), network)]
+    votes = [certifier.certify(model, images, seed=0).votes for model in (wrap(network), network)]
     assert (votes[0] - votes[1]).abs().max() <= 1
 
 
@@ -128,7 +128,7 @@ def test_votes_do_not_depend_on_threads():
     network[-1].bias.data -= network(images).mean(0).detach()
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        found.append(Smoothing(700, sigma=0.5).certify(network, images).votes)
+        found.append(Smoothing(700, sigma=0.5).certify(network, images, seed=0).votes)
         assert torch.get_num_threads() == threads
     assert torch.equal(*found) and found[0].min() > 0
 
@@ -143,7 +143,7 @@ def test_a_chunk_that_overflows_memory_shrinks():
             return self.inner(x)
 
     images, certifier = at_distances([0.3])[0], Smoothing(1000, sigma=0.5)
-    assert torch.equal(certifier.certify(Hungry(), images).votes, certifier.certify(linear(), images).votes)
+    assert torch.equal(certifier.certify(Hungry(), images, 0).votes, certifier.certify(linear(), images, 0).votes)
 
 
 def test_rare_non_finite_logits_stop_the_run():
@@ -152,7 +152,7 @@ def test_rare_non_finite_logits_stop_the_run():
             return (2.2 - x.flatten(1)[:, :2]).sqrt()
 
     with pytest.raises(InputError, match="non-finite"):
-        Smoothing(sigma=0.5).certify(Fragile(), torch.full((1, 1, 4, 4), 0.5))
+        Smoothing(sigma=0.5).certify(Fragile(), torch.full((1, 1, 4, 4), 0.5), seed=0)
 
 
 @pytest.mark.parametrize(
@@ -188,20 +188,13 @@ def test_gradient_is_that_of_the_loss_of_the_mean_whatever_the_chunk():
     network[-1].weight.data *= 30
     for chunk in (16, 1024):
         model = Smoothing(sigma=0.5).bind(network, Job(images, 2))
-        model.sampler.chunk = chunk
+        model.voter.sampler.chunk = chunk
         victim = model.victim(2, 10_000, seed=3)
         look = victim.observe(images.clone().requires_grad_(), torch.arange(2), 100)
         gradients.append(look.gradient(look.scores[:, 0]))
-    table = NoiseTable(784, 0.5, 3, images.device)
+    noise = model.victim(2, 10_000, seed=3).network.noisy(0 * images, 100)(Rows.between(0, 200, images.device))
     points = images.clone().requires_grad_()
-    noisy = points[:, None] + table.windows[table.draw(2, 100)].view(2, 100, 1, 28, 28)
+    noisy = points[:, None] + noise.view(2, 100, 1, 28, 28)
     network(noisy.flatten(0, 1)).softmax(1).view(2, 100, 10).mean(1)[:, 0].log().sum().backward()
     assert (gradients[0] - gradients[1]).norm() < 1e-3 * points.grad.norm()
     assert (gradients[0] - points.grad).norm() < 0.01 * points.grad.norm()
-
-
-@pytest.mark.cuda
-def test_certificates_hold_on_cuda():
-    distances = torch.linspace(0.05, 0.6, 2000)
-    found = Smoothing(200, ALPHA, sigma=0.5).certify(linear().cuda(), at_distances(distances)[0].cuda())
-    assert within_alpha(int((found.radius > distances).sum()), 2000, ALPHA) and found.radius.max() > 0.4

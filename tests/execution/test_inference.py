@@ -8,10 +8,11 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from certgap.errors import InputError
 from certgap.execution.cpu import fast_layers, fourier, pooling, winograd
-from certgap.execution.cpu.fast_layers import channels_last
-from certgap.execution.inference import for_training, speed_up
+from certgap.execution.inference import speed_up
+from certgap.execution.layers import channels_last
 from certgap.execution.modes import frozen_copy, true_float32
 from certgap.execution.profiling import profile
+from certgap.execution.training import for_training
 from certgap.networks import Network, lenet
 from tests.oracles import linear
 
@@ -48,7 +49,7 @@ class Handwritten(nn.Module):
     ids=["lenet5", "lenet", "handwritten", "resnet18", "resnet20", "mobilenet"],
 )
 def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, monkeypatch):
-    monkeypatch.setattr("certgap.execution.rewrite.has_slow_matmul", lambda: slow_matmul)
+    monkeypatch.setattr("certgap.execution.cpu.rewrite.has_slow_matmul", lambda: slow_matmul)
     network = with_statistics(make())
     fast = speed_up(frozen_copy(network), torch.randn(4, *shape))
     assert fast.method == "matmuls"
@@ -68,9 +69,9 @@ def test_rewrites_apply_and_keep_logits_and_gradients(make, shape, slow_matmul, 
     [(False, False, "ThinConv FourierConv"), (True, False, "FusedConv PackedLinear"), (True, True, "FourierConv")],
 )
 def test_lenet_gets_the_layers_that_suit_the_processor(slow_matmul, bf16, kinds, monkeypatch):
-    monkeypatch.setattr("certgap.execution.rewrite.has_slow_matmul", lambda: slow_matmul)
-    monkeypatch.setattr("certgap.execution.rewrite.has_matrix_unit", lambda: False)
-    fast = speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28), bf16=bf16)
+    monkeypatch.setattr("certgap.execution.cpu.rewrite.has_slow_matmul", lambda: slow_matmul)
+    monkeypatch.setattr("certgap.execution.cpu.rewrite.has_matrix_unit", lambda: False)
+    fast = speed_up(frozen_copy(lenet()), torch.randn(4, 1, 28, 28), half=bf16)
     assert {type(layer).__name__ for layer in fast.module.modules()} >= set(kinds.split())
 
 
@@ -178,7 +179,7 @@ def test_the_training_rewrite_trains_the_original_weights():
 
 def test_the_training_rewrite_works_under_autocast():
     network, images, labels = lenet(), torch.randn(32, 1, 28, 28, requires_grad=True), torch.arange(32) % 10
-    fast, inputs = for_training(network, images[:4].detach(), bf16=True), (images, *network.parameters())
+    fast, inputs = for_training(network, images[:4].detach(), half=True), (images, *network.parameters())
     with torch.autocast("cpu"):
         loss = F.cross_entropy(fast(images), labels)
     exact = torch.autograd.grad(F.cross_entropy(network(images), labels), inputs)
@@ -190,9 +191,9 @@ def test_the_training_rewrite_works_under_autocast():
     ("norm", "passes"), [(nn.Identity(), 3), (nn.BatchNorm1d(10), 1), (spectral_norm(nn.Linear(10, 10)), 1)]
 )
 def test_a_batch_runs_in_pieces_only_where_the_gradient_is_the_same(norm, passes, monkeypatch):
-    monkeypatch.setattr("certgap.execution.inference.PIECE_BYTES", 0)
+    monkeypatch.setattr("certgap.execution.training.PIECE_BYTES", 0)
     network, images, seen = nn.Sequential(lenet(), norm).eval(), torch.randn(40, 1, 28, 28), []
-    twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], bf16=False)
+    twin, fast = copy.deepcopy(network).train(), for_training(network, images[:4], half=False)
     network.train()[0].fc2.register_forward_hook(lambda *_: seen.append(1))
     for forward in (fast, twin):
         F.cross_entropy(forward(images), torch.arange(40) % 10).backward()
@@ -201,10 +202,10 @@ def test_a_batch_runs_in_pieces_only_where_the_gradient_is_the_same(norm, passes
 
 
 def test_layers_that_work_in_place_can_be_trained(monkeypatch):
-    monkeypatch.setattr("certgap.execution.inference.PIECE_BYTES", 0)
+    monkeypatch.setattr("certgap.execution.training.PIECE_BYTES", 0)
     layers = [nn.ReLU(inplace=True), nn.Conv2d(2, 4, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Flatten()]
     network, images = nn.Sequential(*layers), torch.randn(40, 2, 6, 6)
-    losses = [forward(images.clone()).sum() for forward in (for_training(network, images[:4], bf16=False), network)]
+    losses = [forward(images.clone()).sum() for forward in (for_training(network, images[:4], half=False), network)]
     torch.testing.assert_close(*(torch.autograd.grad(loss, network[1].weight) for loss in losses), rtol=1e-4, atol=1e-4)
 
 
@@ -218,9 +219,9 @@ def test_layers_that_work_in_place_can_be_trained(monkeypatch):
     ids=["in place", "ties in the padding", "ties everywhere"],
 )
 def test_unusual_layers_keep_their_gradients(layers, monkeypatch):
-    monkeypatch.setattr("certgap.execution.rewrite.has_slow_matmul", lambda: False)
+    monkeypatch.setattr("certgap.execution.cpu.rewrite.has_slow_matmul", lambda: False)
     network, images = nn.Sequential(*layers, nn.Flatten()), torch.randn(4, 1, 8, 8)
-    losses = [forward(images).square().sum() for forward in (for_training(network, images, bf16=False), network)]
+    losses = [forward(images).square().sum() for forward in (for_training(network, images, half=False), network)]
     ours, theirs = (torch.autograd.grad(loss, list(network.parameters())) for loss in losses)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
 

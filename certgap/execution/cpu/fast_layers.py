@@ -4,8 +4,6 @@ Each takes and returns a logical (batch, channel, height, width) tensor, in whic
 Elementwise operations keep that layout, so two such layers in a row copy nothing between them.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.execution.cpu.pooling import PairMaxPool
-
-
-def channels_last(images: Tensor) -> Tensor:
-    """Images with the strides that make convolutions choose channels-last, for one channel too."""
-    if images.ndim != 4:
-        return images
-    return images.permute(0, 2, 3, 1).flatten(1).unflatten(1, (*images.shape[2:], -1)).permute(0, 3, 1, 2)
 
 
 def times(matrix: Tensor, batch: Tensor) -> Tensor:
@@ -107,26 +98,3 @@ class ThinConv(ConvStandIn):
             x, weight = (part.to(torch.get_autocast_dtype("cpu")) for part in (x, weight))
         x = F.pad(x, (0, 0, *[self.padding] * 4)) if self.padding else x.contiguous()
         return self.finish(_ThinProduct.apply(x, weight).unflatten(2, (-1, x.shape[2])).permute(3, 1, 0, 2))
-
-
-class DenseLayer(nn.Module):
-    """A frozen convolution on a tiny map, as one matrix that skips the taps which only meet padding."""
-
-    def __init__(self, conv: nn.Conv2d, shape: torch.Size, pack: Callable[[nn.Linear], nn.Module]) -> None:
-        super().__init__()
-        channels, height, width = shape
-        # Convolving a one-hot position with one-hot taps tells which tap links each pair of positions.
-        positions = torch.eye(height * width).view(-1, 1, height, width)
-        taps = torch.eye(math.prod(conv.kernel_size)).view(-1, 1, *conv.kernel_size)
-        links = F.conv2d(positions, taps, None, conv.stride, conv.padding, conv.dilation)
-        self.shape = (*links.shape[2:], conv.out_channels)
-        weight = torch.einsum("pkq,oik->qopi", links.flatten(2), conv.weight.detach().flatten(2))
-        linear = nn.Linear(height * width * channels, math.prod(self.shape), device="meta")
-        bias = torch.zeros(conv.out_channels) if conv.bias is None else conv.bias.detach()
-        linear.weight = nn.Parameter(weight.reshape_as(linear.weight), requires_grad=False)
-        linear.bias = nn.Parameter(bias.repeat(links[0, 0].numel()), requires_grad=False)
-        self.linear = pack(linear)
-
-    def forward(self, x: Tensor) -> Tensor:
-        flat = self.linear(x.permute(0, 2, 3, 1).flatten(1))
-        return flat.unflatten(1, self.shape).permute(0, 3, 1, 2)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from certgap.execution.hardware import has_bf16
+from certgap.execution.layers import ConvAddRelu
 
 
 class _Packed(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
         self._packed: dict[torch.dtype, Tensor] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -39,18 +40,16 @@ class PackedLinear(_Packed):
         return torch.ops.mkldnn._linear_pointwise(x, self._packed[x.dtype], self.linear.bias, "none", [], "")
 
 
-class FusedConv(_Packed):
-    """`conv(x) + shortcut`, then a ReLU if `relu` is set. The result may overwrite the shortcut."""
+class FusedConv(_Packed, ConvAddRelu):
+    """The result may overwrite the shortcut."""
 
     def __init__(self, conv: nn.Conv2d, relu: bool) -> None:
-        super().__init__()
-        self.conv, self.relu = conv, relu
+        super().__init__(conv, relu)
         self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         if not self.applies(x):
-            result = self.conv(x) if shortcut is None else self.conv(x).add_(shortcut)
-            return result.relu_() if self.relu else result
+            return super().forward(x, shortcut)
         ops = torch.ops.mkldnn
         if x.dtype not in self._packed:
             self._packed = {x.dtype: ops._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)}

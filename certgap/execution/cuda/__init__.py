@@ -1,0 +1,1 @@
+"""Faster ways to run a network on a CUDA device."""

@@ -1,0 +1,145 @@
+"""A training step's loss and gradients as one CUDA graph, in place of hundreds of launches from Python."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.func import functional_call
+
+from certgap.errors import one_line
+from certgap.execution.inference import has_hooks, is_made_of
+
+Losses = Callable[[Tensor, Tensor], dict[str, Tensor]]
+#: A graph repeats what Python chose while it was captured. These packages' layers choose by their attributes alone.
+PACKAGES = ("torch.nn.modules.", "torchvision.", "certgap.")
+#: The equal steps in a row after which one is captured. A ramp changes every step, and so runs without a graph.
+PATIENCE = 3
+
+
+class ReplayedLosses:
+    """Runs `losses` as it is until its inputs' shapes and all settings have settled, and from then on as a graph."""
+
+    def __init__(self) -> None:
+        self._latest: object = None
+        self._repeats = 0
+        self._captured: tuple[object, _Graph | None] = (None, None)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy has other weights, and so starts anew."""
+        return ReplayedLosses, ()
+
+    def __call__(
+        self, network: nn.Module, losses: Losses, images: Tensor, labels: Tensor, settings: object
+    ) -> dict[str, Tensor]:
+        """`losses(images, labels)`, which may depend on nothing but `network`, `settings` and the GPU's generator."""
+        key = (settings, images.shape, images.dtype, labels.shape, labels.dtype, _state(network))
+        self._repeats, self._latest = self._repeats + 1 if key == self._latest else 1, key
+        if self._repeats == PATIENCE and key != self._captured[0]:
+            self._captured = (key, None)  # which frees the last graph's memory
+            self._captured = (key, _capture(network, losses, images, labels))
+        known, graph = self._captured
+        return graph.replay(images, labels) if graph and key == known else losses(images, labels)
+
+
+def scalars(module: nn.Module) -> list[object]:
+    """A module's mode and its plain numbers, such as a dropout rate, which a callback may change."""
+    return [value for value in vars(module).values() if type(value) in (bool, int, float)]
+
+
+def _state(network: nn.Module) -> list[object]:
+    return [
+        (
+            id(layer),
+            scalars(layer),
+            len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks),
+            [
+                (t.data_ptr(), t.requires_grad)
+                for t in (*layer._parameters.values(), *layer._buffers.values())
+                if t is not None
+            ],
+        )
+        for layer in network.modules()
+    ]
+
+
+def _capture(network: nn.Module, losses: Losses, images: Tensor, labels: Tensor) -> "_Graph | None":
+    foreign = any(layer._backward_hooks or isinstance(layer, nn.SyncBatchNorm) for layer in network.modules())
+    # A graph keeps its activations' memory to itself. A step that needs much of it is too long to gain anyway.
+    large = 4 * torch.cuda.max_memory_allocated(images.device) > torch.cuda.mem_get_info(images.device)[1]
+    if foreign or large or has_hooks(network) or not is_made_of(network, PACKAGES):
+        return None
+    try:
+        return _Graph(network, losses, images, labels)
+    except RuntimeError as error:
+        warnings.warn(f"Training goes on without a CUDA graph, more slowly: {one_line(error, 200)}", stacklevel=2)
+        return None
+
+
+class _Step(nn.Module):
+    def __init__(self, network: nn.Module, losses: Losses) -> None:
+        super().__init__()
+        self.network, self.forward = network, losses
+
+
+class _Graph:
+    def __init__(self, network: nn.Module, losses: Losses, images: Tensor, labels: Tensor) -> None:
+        step, self.inputs = _Step(network, losses), (images.clone(), labels.clone())
+        trained = {name: parameter for name, parameter in step.named_parameters() if parameter.requires_grad}
+        autocast = torch.is_autocast_enabled("cuda")
+
+        def run(buffers: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[bool], Tensor]:
+            # The parameters' own autograd nodes belong to another stream, and carry DDP's hooks.
+            aliases = {name: parameter.detach().requires_grad_() for name, parameter in trained.items()}
+            with torch.autocast("cuda", enabled=autocast, cache_enabled=False):
+                terms = functional_call(step, aliases | buffers, self.inputs)
+            with torch.autocast("cuda", enabled=False):
+                gradients = torch.autograd.grad(terms["loss"], list(aliases.values()), allow_unused=True)
+            flat = torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])
+            return {name: term.detach() for name, term in terms.items()}, [g is not None for g in gradients], flat
+
+        # A trial that leaves no trace. It warms the stream up, and finds any wait, which would break the capture.
+        stream = torch.cuda.Stream(images.device)
+        torch.cuda.synchronize(images.device)
+        with torch.random.fork_rng([images.device], device_type="cuda"), torch.cuda.stream(stream), _waits_refused():
+            run({name: buffer.clone() for name, buffer in step.named_buffers()})
+        self.graph = torch.cuda.CUDAGraph()
+        # A loader's or NCCL's own thread may call CUDA meanwhile.
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            self.terms, used, self.gradients = run({})
+        self.parameters = [parameter for parameter, is_used in zip(trained.values(), used, strict=True) if is_used]
+
+    def replay(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        self.inputs[0].copy_(images)
+        self.inputs[1].copy_(labels)
+        self.graph.replay()
+        return self.terms | {"loss": _KnownGradients.apply(self.terms["loss"], self.gradients, *self.parameters)}
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Hands the gradients over in `backward`, so that DDP, accumulation and clipping work as they do without a graph."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.gradients, ctx.shapes = gradients, [parameter.shape for parameter in parameters]
+        return loss.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        parts = (weight * ctx.gradients).split([shape.numel() for shape in ctx.shapes])
+        return None, None, *(part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True))
+
+
+@contextmanager
+def _waits_refused() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
