@@ -13,12 +13,19 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from certgap.errors import MAX_IMAGES, InputError, check_count
 
 
-class Batch(list[tuple[Tensor, int]]):
-    """A list of items that were read as one tensor, so that our loaders need not stack them again."""
+class Batch(Sequence[tuple[Tensor, int]]):
+    """Items that were read as one tensor, so that our loaders need not stack them again."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
-        super().__init__(zip(images.unbind(), labels.tolist(), strict=True))
         self.images, self.labels = images, labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Batch(self.images[index], self.labels[index])
+        return self.images[index], int(self.labels[index])
 
 
 class Images(Dataset[tuple[Tensor, int]], ABC):
@@ -89,12 +96,12 @@ class ImageDataModule(LightningDataModule, ABC):
         return DataLoader(self.split(name), self.batch_size, collate_fn=_collate, **workers, **options)  # type: ignore[arg-type]
 
 
-def _collate(items: list[tuple[Tensor, int]]) -> Any:
+def _collate(items: Sequence[tuple[Tensor, int]]) -> Any:
     if isinstance(items, Batch):
         return [items.images, items.labels]
     if len(shapes := {tuple(image.shape) for image, _ in items}) > 1:
         raise InputError(f"the images have different shapes, such as {min(shapes)} and {max(shapes)}: give a `size`")
-    return default_collate(items)
+    return default_collate(list(items))
 
 
 def existing_folder(path: str | Path) -> Path:

@@ -35,7 +35,7 @@ class ImageFolderDataModule(ImageDataModule):
         resize: int | None = None,
         channels: int = 3,
         augmentation: Literal["shift", "crop", "none"] = "shift",
-        classes: list[str | int] | None = None,
+        classes: list[str] | None = None,
         mirror: bool = False,
         background: Literal["black", "white"] = "black",
         **kwargs: Any,
@@ -49,7 +49,7 @@ class ImageFolderDataModule(ImageDataModule):
             check_count("resize", resize or size, 8192, least=size)
         elif resize is not None:
             raise InputError("`resize` comes before a crop: give `size` as well")
-        self.classes = [str(name) for name in classes] if classes else None  # YAML reads the name 7 as a number
+        self.classes = [str(name) for name in classes] if classes else None
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise InputError("`classes` lists a name twice")
         self._trained_on: list[str] | None = None

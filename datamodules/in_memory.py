@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -27,11 +28,12 @@ class TensorImages(Images):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> Batch:
-        rows = torch.as_tensor(indices)
-        pixels = self.pixels[rows]
+        # In NumPy, since waking PyTorch's threads for so little takes longer than a GPU's whole step.
+        rows = np.asarray(indices)
+        pixels, labels = self.pixels.numpy()[rows], self.labels.numpy()[rows].astype(np.int64)
         if self.augment and self.augmentation:
-            pixels = self.augmentation(pixels)
-        return Batch(pixels.contiguous() / 255, self.labels[rows].long())
+            pixels = self.augmentation(torch.from_numpy(pixels)).numpy()
+        return Batch(torch.from_numpy(np.divide(pixels, 255, dtype=np.float32, order="C")), torch.from_numpy(labels))
 
     def select(self, indices: Tensor, *, augment: bool) -> "TensorImages":
         return replace(self, pixels=self.pixels[indices], labels=self.labels[indices], augment=augment)

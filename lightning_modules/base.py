@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
@@ -109,20 +110,25 @@ class CertifiedModule(CheckpointedModule, ABC):
 
     def _losses(self, images: Tensor, labels: Tensor, progress: float) -> dict[str, Tensor]:
         # A subclass of the user's may choose anything in Python, and fp16's loss scale comes after the gradients.
-        if (
-            not (images.is_cuda and type(self).__module__.startswith("certgap."))
-            or self.trainer.precision == "16-mixed"
-        ):
+        ours = type(self).__module__.startswith("certgap.")
+        if not (images.is_cuda and ours) or self.trainer.precision == "16-mixed":
             return self.losses(images, labels, progress)
-        settings = (self._scheduled(progress), scalars(self))
-        return self._replayed(self.network, partial(self.losses, progress=progress), images, labels, settings)
+        settings, alone = (
+            (self._scheduled(progress), scalars(self)),
+            type(self.trainer.strategy) is SingleDeviceStrategy,
+        )
+        return self._replayed(self.network, partial(self.losses, progress=progress), images, labels, settings, alone)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if loss.requires_grad or not self._replayed.backward(1 / self.trainer.accumulate_grad_batches):
+            super().backward(loss, *args, **kwargs)
 
     def _scheduled(self, progress: float) -> object:
         """All that `losses` makes of `progress`. Steps for which this is equal can share a CUDA graph."""
         return None
 
     def _check_losses(self) -> None:
-        """Stop if a loss since the last check was not finite. A GPU must wait for this, so it does not come each step."""
+        """Stop if a loss since the last check was not finite. A GPU must wait for this, so it is done seldom."""
         losses, self._unchecked = self._unchecked, []
         # The scaler of fp16 skips such steps.
         if losses and self.trainer.precision != "16-mixed" and not torch.stack(losses).isfinite().all():
@@ -143,9 +149,7 @@ class CertifiedModule(CheckpointedModule, ABC):
         if is_new:
             with eval_mode(self.network), torch.no_grad():
                 self._classes = logits_of(self.network, images[:2]).shape[1]
-                self._needs_float32[images.shape[1:]] = not is_accelerator(images.device) and has_narrow_conv(
-                    self.network, images[:2]
-                )
+                self._needs_float32[images.shape[1:]] = images.is_cpu and has_narrow_conv(self.network, images[:2])
         moved, given = self._labels
         on_cpu = (given if labels is moved else labels).cpu()
         return images, class_labels(labels, on_cpu, len(images), self._classes, allow_soft=allow_soft)

@@ -107,7 +107,7 @@ class _CLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(CertifyAttackCallback, "evaluation")
-        parser.add_argument("--weights", type=str | None, help="A state dict for a network class of your own.")
+        parser.add_argument("--weights", type=str | None, help="A state dict or checkpoint for a network class of your own.")
 
     def _parse_ckpt_path(self) -> None:
         """LightningCLI would let the checkpoint override the command line. `prepare` has done the opposite."""
@@ -150,9 +150,11 @@ class _CLI(LightningCLI):
             raise InputError(
                 "set up the evaluation either under `evaluation` or among the trainer's callbacks, not both"
             )
+        on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
         wants_bar = settings["enable_progress_bar"] is not False and not settings["barebones"]
         if wants_bar and not any(isinstance(callback, ProgressBar) for callback in given):
-            extra.append(TQDMProgressBar(refresh_rate=5))  # redrawing slows small steps; Rich's, the default, more so
+            # Redrawing slows small steps; Rich's bar, the default, more so.
+            extra.append(TQDMProgressBar(refresh_rate=25 if on_gpu else 5))
         if self.subcommand != "fit":
             settings["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in given)
         else:
@@ -164,7 +166,6 @@ class _CLI(LightningCLI):
                 root = Path(settings["default_root_dir"] or ".").expanduser()
                 if resumed and settings["logger"] in (None, True) and (version := version_of(resumed, root / LOGS)):
                     settings["logger"] = TensorBoardLogger(root, LOGS, version)
-            on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
             if settings["precision"] is None and has_bf16(torch.device("cuda" if on_gpu else "cpu")):
                 settings["precision"] = "bf16-mixed"
         try:

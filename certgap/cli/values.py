@@ -76,6 +76,10 @@ class Number:
     """A float, which may be written like 8/255."""
 
 
+class CountOrShare:
+    """An int or a float, as it is spelt. To Lightning, 1 batch is not 1.0 of them."""
+
+
 class Digits:
     """A name that YAML has taken for a number."""
 
@@ -85,6 +89,8 @@ def lenient(hint: Any) -> Any:
     origin, parts = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         numeric = int in parts or float in parts
+        if int in parts and float in parts:  # Python caches a union whatever its order, so neither can be tried first
+            parts = (CountOrShare, *(part for part in parts if part not in (int, float)))
         return Union[tuple(part if part is str and numeric else lenient(part) for part in parts)]  # noqa: UP007
     if origin in (list, tuple, Sequence) and parts:
         return origin[tuple(map(lenient, parts))]
@@ -107,10 +113,14 @@ def _numeric(value: object) -> float:
 
 
 def _count(value: object) -> int:
-    # To Lightning, 1.0 batches means all of them.
-    if isinstance(number := _numeric(value), float) and not (number.is_integer() and number > 1):
+    if isinstance(number := _numeric(value), float) and not number.is_integer():
         raise ValueError(f"expected a whole number, not {value!r}")
     return int(number)
+
+
+def _count_or_share(value: object) -> float:
+    number = _numeric(value)
+    return int(number) if number > 1 and float(number).is_integer() else number
 
 
 def _digits(value: object) -> str:
@@ -135,4 +145,5 @@ set_loader(MODE, _load, exceptions=(yaml.YAMLError,))
 set_dumper(MODE, lambda value: yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
 register_type(Count, _count, _count, type_check=lambda value, _: type(value) is int)
 register_type(Number, _numeric, lambda value: float(_numeric(value)), type_check=lambda value, _: type(value) is float)
+register_type(CountOrShare, _count_or_share, _count_or_share, type_check=lambda value, _: type(value) is int)
 register_type(Digits, _digits, _digits, type_check=lambda *_: False)

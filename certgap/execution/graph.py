@@ -61,11 +61,11 @@ class Graph:
         network: In eval mode.
         example: A batch of the inputs that the result is for.
         frozen: The weights stay as they are, so they may be folded and rearranged.
-        half: The result is meant to be run in half precision, where other rewrites pay.
+        channels_last: Lay the maps out so.
     """
 
-    def __init__(self, network: nn.Module, example: Tensor, frozen: bool, half: bool) -> None:
-        self.frozen, self.half = frozen, half
+    def __init__(self, network: nn.Module, example: Tensor, frozen: bool, channels_last: bool) -> None:
+        self.frozen, self.channels_last = frozen, channels_last
         root = nn.Sequential(network)  # so that a network which is a single layer stays a leaf
         self.module = fx.GraphModule(root, _Tracer().trace(root))
         with torch.no_grad():
@@ -115,6 +115,19 @@ class Graph:
         pool = self.layer(node)
         return pool if type(pool) is nn.MaxPool2d and not pool.return_indices else None
 
+    def halving_pool(self, node: fx.Node) -> tuple[int, ...]:
+        """The kernel, stride and padding of a square max pooling that exactly halves its map; or nothing."""
+        if not (pool := self.pool_of(node)):
+            return ()
+        shape = node.all_input_nodes[0].meta["shape"]
+        pairs = [
+            torch.tensor(value).expand(2).tolist()
+            for value in (pool.kernel_size, pool.stride or pool.kernel_size, pool.padding)
+        ]
+        halves = len(shape) == 4 and shape[2:] == tuple(2 * side for side in node.meta["shape"][2:])
+        plain = pool.dilation in (1, (1, 1)) and all(down == across for down, across in pairs)
+        return tuple(down for down, _ in pairs) if halves and plain else ()
+
     def drop_identity(self, node: fx.Node) -> None:
         """Remove what only stands between layers that could be fused: identities, and checks of a known shape."""
         if type(self.layer(node)) is nn.Identity:
@@ -125,7 +138,9 @@ class Graph:
 
     def lay_out_input(self) -> None:
         """Change to channels-last only after the normalisation, which does not vectorise over three channels."""
-        insert_after(first := entrance(self.module), channels_last)
+        first = entrance(self.module)
+        if self.channels_last:
+            insert_after(first, channels_last)
         if first.op == "placeholder":  # a layer that works in place must not change the caller's images
             insert_after(first, torch.clone)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from certgap.execution.modes import true_float32
 from certgap.execution.profiling import agree, at_least_two, logits_of
 
 Forward = Callable[[Tensor], Tensor]
+_CPU_GRAPHS, _GPU_GRAPHS = ("matmuls", "folded"), {"cudnn": GpuGraph, "folded": Graph}
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class FastNetwork:
     @property
     def traced(self) -> bool:
         """A traced graph holds no state, so threads may share it. Code that we could not trace may hold some."""
-        return self.method in ("matmuls", "cudnn", "folded")
+        return self.method in (*_CPU_GRAPHS, *_GPU_GRAPHS)
 
 
 @torch.no_grad()
@@ -47,21 +49,27 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, half: 
     """
     keep_freed_memory()
     example = at_least_two(example)
-    arguments, passed_over = (network, example[:2], frozen, half), []
-    graphs: dict[str, Callable[[], Graph]] = {}
-    if not has_hooks(network) and (frozen or is_made_of(network, ("torch.nn.", "certgap."))):
-        if is_accelerator(example.device):
-            graphs = {"cudnn": lambda: GpuGraph(*arguments), "folded": lambda: Graph(*arguments)}
-        else:
-            graphs = {"matmuls": lambda: CpuGraph(*arguments, True), "folded": lambda: CpuGraph(*arguments, False)}
+    graphs: dict[str, Callable[[], Graph]]
+    known: tuple[str, ...]
+    if is_accelerator(example.device):
+        # cuDNN's kernels for true float32 are 1.4 times as fast in the usual layout.
+        last, known = half or not frozen, ("torch.nn.", "certgap.", "torchvision.models.resnet")
+        graphs = {name: partial(kind, network, example[:2], frozen, last) for name, kind in _GPU_GRAPHS.items()}
+    else:
+        last, known = True, ("torch.nn.", "certgap.")
+        graphs = {
+            name: partial(CpuGraph, network, example[:2], frozen, half, name == "matmuls") for name in _CPU_GRAPHS
+        }
+    if has_hooks(network) or not (frozen or is_made_of(network, known)):
+        graphs = {}
+    passed_over: list[str] = []
     with true_float32(example.device):  # TF32 alone would make a variant differ
         reference = logits_of(network, example)
-        for method in (*graphs, "channels_last"):
+        for method in (*graphs, *["channels_last"] * last):
             try:
                 module = graphs[method]().rewritten() if method in graphs else network
-                for conv in module.modules() if frozen else ():
-                    if isinstance(conv, nn.Conv2d):
-                        conv.to(memory_format=torch.channels_last)
+                if frozen and last:
+                    lay_out_weights(module)
                 if agree((fast := FastNetwork(module, method, tuple(passed_over))).forward(example), reference):
                     return fast
                 passed_over.append(f"{method}: other logits")
@@ -70,6 +78,13 @@ def speed_up(network: nn.Module, example: Tensor, *, frozen: bool = True, half: 
     for parameter in network.parameters() if frozen else ():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     return FastNetwork(network, "plain", tuple(passed_over))
+
+
+def lay_out_weights(module: nn.Module) -> None:
+    """Make the convolutions' weights channels-last."""
+    for conv in module.modules():
+        if isinstance(conv, nn.Conv2d):
+            conv.to(memory_format=torch.channels_last)
 
 
 def has_hooks(network: nn.Module) -> bool:

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """Images with the strides that make convolutions choose channels-last, for one channel too."""
-    if images.ndim != 4:
+    """Images with the strides that make convolutions choose channels-last, for one channel too. But not on MPS."""
+    if images.ndim != 4 or images.is_mps:
         return images
     return images.permute(0, 2, 3, 1).flatten(1).unflatten(1, (*images.shape[2:], -1)).permute(0, 3, 1, 2)
 

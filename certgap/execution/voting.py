@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.errors import InputError
+from certgap.execution.cuda.compiler import compiled, worth_compiling
 from certgap.execution.half import in_half
 from certgap.execution.hardware import has_bf16, has_fp16, is_accelerator
-from certgap.execution.inference import Forward, speed_up
+from certgap.execution.inference import FastNetwork, Forward, speed_up
 from certgap.execution.modes import frozen_copy
 from certgap.execution.noise import derive_seed
 from certgap.execution.profiling import profile
@@ -50,15 +51,18 @@ class Voter:
         network = frozen_copy(network)
         self.profile = profile(network, example)
         half = self._worth_screening(draws) if precision == "auto" else precision != "float32"
-        rough, rough_type = self._in_half(network, precision) if half else (None, None)
+        fast = speed_up(network, example)
+        rough, rough_type = self._in_half(network, fast, precision) if half else (None, None)
         if rough is None and precision in ("screened", "bf16"):
             raise InputError("the network cannot run in bf16; use precision float32")
-        fast = speed_up(network, example)
         self.sampler = Sampler(fast, self.profile.classes, self.profile.chunk(self.device), self.device)
         #: The choices that were made for speed, to be recorded.
         self.execution: dict[str, Any] = {"precision": "float32", "rewrite": fast.method, "chunk": self.sampler.chunk}
         if fast.passed_over:
             self.execution["passed_over"] = list(fast.passed_over)
+
+        if rough and self.device.type == "cuda" and worth_compiling(self.profile, draws):
+            rough = compiled(rough, example[:1].repeat_interleave(self.sampler.chunk, 0), self.execution)
 
         # On a CPU, noise comes in blocks of several chunks, which gives screening's close calls a batch of their own.
         wanted = max((1 << 20) // example[0].numel(), 16)
@@ -94,14 +98,16 @@ class Voter:
             return MOST_CLOSE_ON_GPU
         return MOST_CLOSE_IF_LIGHT if self.profile.light else MOST_CLOSE
 
-    def _in_half(self, network: nn.Module, precision: Precision) -> tuple[Forward | None, torch.dtype]:
+    def _in_half(
+        self, network: nn.Module, fast: FastNetwork, precision: Precision
+    ) -> tuple[Forward | None, torch.dtype]:
         """fp16 has three more bits than bf16, and so an eighth of the close calls, but it may overflow."""
         if precision != "bf16" and has_fp16(self.device):
-            if rough := in_half(network, self._example, torch.float16):
+            if rough := in_half(network, self._example, torch.float16, fast):
                 return rough, torch.float16
             if precision == "auto" and not has_bf16(self.device):
                 return None, torch.float16
-        return in_half(network, self._example, torch.bfloat16), torch.bfloat16
+        return in_half(network, self._example, torch.bfloat16, fast), torch.bfloat16
 
     def group_size(self, draws: int) -> int:
         """The images to work on at once, at so many draws each. An attack's step must fill a GPU."""

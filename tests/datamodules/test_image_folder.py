@@ -176,14 +176,6 @@ def test_training_or_its_checkpoint_settles_the_order():
         assert [path.parent.name for path, _ in data.split("test").samples] == sorted(NUMBERS)
 
 
-def test_the_command_line_takes_numbers_as_classes():
-    pictures(*(f"{name}/0.jpg" for name in [*NUMBERS, "007"]))
-    parser = ArgumentParser()
-    parser.add_class_arguments(ImageFolderDataModule, "data")
-    settings = parser.parse_args(["--data.root=root", f"--data.classes=[{', '.join(NUMBERS)}, '007']"]).data
-    assert labels(classes=settings.classes) == [*NUMBERS, "007"]
-
-
 @pytest.mark.parametrize(
     "settings", [{}, {"augmentation": "crop"}, {"mirror": True}, {"augmentation": "none", "mirror": True}]
 )

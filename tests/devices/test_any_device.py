@@ -47,16 +47,16 @@ def contested():
     ],
     ids=["lenet5", "lenet", "handwritten", "resnet18", "resnet20", "shared"],
 )
-@pytest.mark.parametrize("half", [False, True])
-def test_rewrites_keep_logits_and_gradients(make, shape, half, device):
+def test_rewrites_keep_logits_and_gradients(make, shape, device):
     network, images = with_statistics(make()), torch.randn(4, *shape, requires_grad=True)
     (gradient,) = torch.autograd.grad((logits := network(images))[:, 1].sum(), images)
     moved, points = on(device, network, images.detach())
-    fast = speed_up(frozen_copy(moved), points, half=half)
+    fast = speed_up(moved := frozen_copy(moved), points)
     assert fast.method == "cudnn", fast.passed_over
     with true_float32(device):
         with torch.no_grad():
-            assert (fast.forward(points).cpu() - logits).abs().max() < 2e-5 * logits.abs().max()
+            for forward, error in ((in_half(moved, points, torch.float16, fast), 5e-3), (fast.forward, 2e-5)):
+                assert (forward(points).cpu() - logits).abs().max() < error * logits.abs().max()
         (found,) = torch.autograd.grad(fast.forward(points.requires_grad_())[:, 1].sum(), points)
     assert (found.cpu() - gradient).norm() < 1e-2 * gradient.norm()
 
@@ -65,15 +65,18 @@ def test_rewrites_keep_logits_and_gradients(make, shape, half, device):
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding", "dilation"), [(3, 1, 1, 1), (7, 2, 3, 1), (5, 1, 0, 1), (1, 2, 0, 1), (2, 1, 9, 3)]
 )
-@torch.no_grad()
 def test_a_folded_convolution_equals_the_plain_one(kernel, stride, padding, dilation, run, device):
     conv = nn.Conv2d(3, 4, kernel, stride, padding, dilation)
     for width in (16, 13):
         images = torch.randn(2, 3, 9, width)
         shortcut = torch.randn_like(conv(images))
         moved, *inputs = on(device, conv, channels_last(images), channels_last(shortcut))
+        expected, layer = (conv(images) + shortcut).relu(), CudnnConv(moved, True, run, frozen=False)
         with true_float32(device):
-            torch.testing.assert_close(CudnnConv(moved, True, run)(*inputs).cpu(), (conv(images) + shortcut).relu())
+            with torch.no_grad():
+                torch.testing.assert_close(layer.folded(*inputs).cpu(), expected)
+            (found,) = torch.autograd.grad(layer.folded(*inputs).sum(), moved.weight)
+        torch.testing.assert_close(found.cpu(), *torch.autograd.grad(expected.sum(), conv.weight), rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()

@@ -17,9 +17,10 @@ from certgap.certification import Crown, IntervalBounds, Job, Smoothing
 from certgap.errors import InputError
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.execution.cuda import graphs
+from certgap.execution.cuda.layers import CudnnConv
 from certgap.execution.training import for_training
 from certgap.lightning_modules import GaussianNoiseModule
-from certgap.networks import Network
+from certgap.networks import Network, Normalize
 from tests.devices.test_any_device import METHODS
 from tests.execution.test_inference import with_statistics
 
@@ -30,7 +31,7 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 
 def wide():
     """Enough channels for cuDNN to use TF32."""
-    layers = [nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()]
+    layers = [nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4, 10))
 
 
@@ -57,6 +58,27 @@ def test_float32_is_not_tf32(tf32):
     with model.running():
         ours = model.voter.sampler.network.forward(images)
     assert (ours - truth).norm() < 2e-6 * truth.norm() < (network(images) - truth).norm()
+
+
+@torch.no_grad()
+def test_a_fused_relu_keeps_the_nan_of_an_overflow():
+    layer = CudnnConv(nn.Conv2d(16, 16, 3).to(CUDA).half(), relu=True, run=4, frozen=True)
+    assert layer(torch.full((2, 16, 8, 8), torch.inf, device=CUDA).half()).isnan().all()
+
+
+def test_a_compiled_network_gives_float32s_votes(monkeypatch):
+    monkeypatch.setattr("certgap.execution.cuda.compiler.LEAST_TRAFFIC", 0)
+    layers = [nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.SiLU(), nn.Flatten(), nn.Linear(128, 3)]
+    network, images, votes = (
+        nn.Sequential(Normalize([0.5], [0.2]), *layers).to(CUDA),
+        torch.rand(2, 1, 8, 8).to(CUDA),
+        [],
+    )
+    for precision in ("float32", "screened"):
+        model = Smoothing(sigma=0.5, precision=precision).bind(network, Job(images, 2))
+        with model.running():
+            votes.append(model.voter.count_votes(images, 50_000, seed=0))
+    assert model.execution["compiled"] == "yes" and model.voter.screen and torch.equal(*votes)
 
 
 class NormalisesInPlace(nn.Module):

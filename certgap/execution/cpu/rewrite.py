@@ -13,14 +13,15 @@ from certgap.execution.hardware import has_matrix_unit, has_slow_matmul
 from certgap.execution.layers import Add, DenseLayer, Relu
 
 _CONVS = (nn.Conv2d, FusedConv, fast.ConvStandIn, DenseLayer)
+_POOLS: dict[tuple[int, ...], type[nn.Module]] = {(2, 2, 0): pooling.PairMaxPool, (3, 2, 1): pooling.StemMaxPool}
 
 
 class CpuGraph(Graph):
-    """With `matmuls`, convolutions may become matrix products."""
+    """With `matmuls`, convolutions may become matrix products. With `half`, the result is meant for bf16."""
 
     def __init__(self, network: nn.Module, example: Tensor, frozen: bool, half: bool, matmuls: bool) -> None:
-        super().__init__(network, example, frozen, half)
-        self.matmuls = matmuls
+        super().__init__(network, example, frozen, channels_last=True)
+        self.half, self.matmuls = half, matmuls
         maps = [shape for node in self.module.graph.nodes if node.op != "get_attr" and (shape := node.meta["shape"])]
         self.most_values = max(math.prod(shape) for shape in maps) // len(example)
 
@@ -46,14 +47,8 @@ class CpuGraph(Graph):
             relu.meta["shape"] = node.meta["shape"]
 
     def replace_pool(self, node: fx.Node) -> None:
-        if pool := self.pool_of(node):
-            shape = node.all_input_nodes[0].meta["shape"]
-            if len(shape) != 4 or shape[2:] != tuple(2 * side for side in node.meta["shape"][2:]):
-                return
-            found = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
-            for kind, wanted in ((pooling.PairMaxPool, (2, 2, 0, 1)), (pooling.StemMaxPool, (3, 2, 1, 1))):
-                if all(value in (size, (size, size)) for value, size in zip(found, wanted, strict=True)):
-                    self.put(node, kind())
+        if kind := _POOLS.get(self.halving_pool(node)):
+            self.put(node, kind())
 
     def replace_linear(self, node: fx.Node) -> None:
         if type(linear := self.layer(node)) is nn.Linear:

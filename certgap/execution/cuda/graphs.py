@@ -1,7 +1,7 @@
 """A training step's loss and gradients as one CUDA graph, in place of hundreds of launches from Python."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,7 @@ class ReplayedLosses:
     def __init__(self) -> None:
         self._latest: object = None
         self._repeats = 0
+        self._pending: _Graph | None = None
         self._captured: tuple[object, _Graph | None] = (None, None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -33,16 +34,35 @@ class ReplayedLosses:
         return ReplayedLosses, ()
 
     def __call__(
-        self, network: nn.Module, losses: Losses, images: Tensor, labels: Tensor, settings: object
+        self, network: nn.Module, losses: Losses, images: Tensor, labels: Tensor, settings: object, alone: bool
     ) -> dict[str, Tensor]:
-        """`losses(images, labels)`, which may depend on nothing but `network`, `settings` and the GPU's generator."""
+        """`losses(images, labels)`, which may depend on nothing but `network`, `settings` and the GPU's generator.
+
+        If the process trains `alone`, the caller must try `backward` first: autograd takes a third of a short step.
+        """
         key = (settings, images.shape, images.dtype, labels.shape, labels.dtype, _state(network))
         self._repeats, self._latest = self._repeats + 1 if key == self._latest else 1, key
         if self._repeats == PATIENCE and key != self._captured[0]:
             self._captured = (key, None)  # which frees the last graph's memory
             self._captured = (key, _capture(network, losses, images, labels))
         known, graph = self._captured
-        return graph.replay(images, labels) if graph and key == known else losses(images, labels)
+        self._pending = None
+        if not (graph and key == known):
+            return losses(images, labels)
+        if alone and all(map(_is_ordinary, graph.parameters)):
+            self._pending = graph
+        return graph.replay(images, labels, direct=self._pending is not None)
+
+    def backward(self, weight: float) -> bool:
+        """Stand in for the backward pass of `weight` times the last loss, if that loss has left it to us."""
+        graph, self._pending = self._pending, None
+        if graph:
+            graph.hand_over(weight)
+        return graph is not None
+
+
+def _is_ordinary(parameter: Tensor) -> bool:
+    return parameter.is_contiguous() and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def scalars(module: nn.Module) -> list[object]:
@@ -112,26 +132,37 @@ class _Graph:
             self.terms, used, self.gradients = run({})
         self.parameters = [parameter for parameter, is_used in zip(trained.values(), used, strict=True) if is_used]
 
-    def replay(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def hand_over(self, weight: float) -> None:
+        """Add the last replay's gradients to the parameters', as `backward` would without hooks."""
+        for parameter, gradient in zip(self.parameters, _parts(weight * self.gradients, self.parameters), strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+
+    def replay(self, images: Tensor, labels: Tensor, direct: bool) -> dict[str, Tensor]:
         self.inputs[0].copy_(images)
         self.inputs[1].copy_(labels)
         self.graph.replay()
+        if direct:
+            return self.terms | {"loss": self.terms["loss"].clone()}
         return self.terms | {"loss": _KnownGradients.apply(self.terms["loss"], self.gradients, *self.parameters)}
 
 
 class _KnownGradients(torch.autograd.Function):
-    """Hands the gradients over in `backward`, so that DDP, accumulation and clipping work as they do without a graph."""
+    """Hands the gradients over through autograd, so that DDP's and any other hooks see them."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.gradients, ctx.shapes = gradients, [parameter.shape for parameter in parameters]
+        ctx.gradients, ctx.parameters = gradients, parameters
         return loss.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        parts = (weight * ctx.gradients).split([shape.numel() for shape in ctx.shapes])
-        return None, None, *(part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True))
+        return None, None, *_parts(weight * ctx.gradients, ctx.parameters)
+
+
+def _parts(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    parts = flat.split_with_sizes([parameter.numel() for parameter in parameters])
+    return [part if like.ndim == 1 else part.view_as(like) for part, like in zip(parts, parameters, strict=True)]
 
 
 @contextmanager
