@@ -29,16 +29,21 @@ ATTACKS = {
 
 
 def plain_seconds_a_draw(network: nn.Module, image: torch.Tensor, sigma: float) -> float:
-    """The cost of a draw in a plain forward-and-backward loop, in chunks of 100, with the weights frozen."""
+    """The cost of a draw in a plain forward-and-backward loop, with the weights frozen.
+
+    A CPU takes chunks of 100, and a GPU all 1,500 draws of one of the authors' steps.
+    """
+    size = 1500 if common.device().type == "cuda" else 100
     network, chunks = network.to(common.device()).requires_grad_(False), 200
     point = image.to(common.device()).requires_grad_()
-    for chunk in range(-10, chunks):
-        if chunk == 0:
-            started = time.perf_counter()
-        batch = point.repeat(100, 1, 1, 1)
-        network(batch + sigma * torch.randn_like(batch)).softmax(1)[:, 0].mean().backward()
-    point.grad.cpu()
-    return (time.perf_counter() - started) / (100 * chunks)
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            batch = point.repeat(size, 1, 1, 1)
+            network(batch + sigma * torch.randn_like(batch)).softmax(1)[:, 0].mean().backward()
+
+    common.seconds_of(run, 10)
+    return common.seconds_of(run, chunks) / (size * chunks)
 
 
 def foolbox_rows(network: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict[str, tuple[np.ndarray, float]]:

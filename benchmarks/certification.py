@@ -1,20 +1,18 @@
 """Certification speed beside the field's plain loop and adversarial-robustness-toolbox, on the same work.
 
 Each contender runs alone in a process of its own, so that its peak memory is its own. Imports are not timed.
-certgap is timed through the callback, with all its set-up, files and report. It compiles nothing, so has no cache.
+certgap is timed through the callback, with all its set-up, files and report.
 """
 
 import argparse
-import multiprocessing
 import resource
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import TypeVar
 
 import common
 import numpy as np
 import torch
+from common import alone, seconds_of
 from torch import Tensor, nn
 
 from certgap.certification import Smoothing
@@ -24,7 +22,6 @@ from certgap.execution.modes import frozen_copy
 from certgap.execution.profiling import profile
 from certgap.lightning_modules import GaussianNoiseModule
 
-T = TypeVar("T")
 SELECTION = 100
 #: Certifies one image with so many draws, at a batch size.
 Peer = Callable[[Tensor, int, int], object]
@@ -57,12 +54,6 @@ def toolbox(network: nn.Module, sigma: float, classes: int, shape: torch.Size) -
 PEERS = {"plain loop": plain_loop, "toolbox": toolbox}
 
 
-def seconds_of(work: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
-
-
 def ready_peer(options: argparse.Namespace, name: str) -> tuple[Peer, Tensor]:
     keep_freed_memory()  # as certgap does; else a peer's speed would depend on the batch sizes that it ran before
     network, data = common.load(options)
@@ -82,47 +73,44 @@ def best_batch_size(options: argparse.Namespace, name: str) -> int:
 
 
 def peer_rate(options: argparse.Namespace, name: str, batch_size: int) -> tuple[str, float]:
-    """Draws a second."""
+    """Draws a second over the whole job. Images that are left out count as the ones after the first, and its set-up."""
     certify, images = ready_peer(options, name)
-    seconds = done = 0
-    while done < len(images) and seconds < options.peer_seconds:
-        seconds, done = seconds + seconds_of(certify, images[done], options.samples, batch_size), done + 1
-    return f"batch {batch_size}, {done} images", done * (options.samples + SELECTION) / seconds
+    times: list[float] = []
+    while len(times) < len(images) and (len(times) < 2 or sum(times) < options.peer_seconds):
+        times.append(seconds_of(certify, images[len(times)], options.samples, batch_size))
+    seconds = sum(times) + (len(images) - len(times)) * np.mean(times[1:] or times)
+    return f"batch {batch_size}, {len(times)} images", len(images) * (options.samples + SELECTION) / seconds
 
 
 def our_rate(options: argparse.Namespace, precision: str) -> tuple[str, float]:
     network, data = common.load(options)
     module, certifier = GaussianNoiseModule(network, options.sigma), Smoothing(options.samples, precision=precision)
-    data.split("test")  # the peers are handed their images too
+    data.split("test")  # the peers are handed their images too, and their network on the device
+    network.to(common.device())
     started = time.perf_counter()
     result = common.through_callback(module, data, images=options.images, certifier=certifier, attacks={})
     rate = options.images * (options.samples + SELECTION) / (time.perf_counter() - started)
-    return "{precision}, {rewrite}, chunk {chunk}".format(**result.summary["environments"][0]), rate
+    last = result.summary["environments"][-1]
+    return "{precision}, {rewrite}, chunk {chunk}".format(**last) + ", failed audit" * ("failed_audit" in last), rate
 
 
 def with_peak_memory(measure: Callable[..., tuple[str, float]], *arguments: object) -> tuple[str, float, float]:
     return *measure(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def alone(work: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(work, *arguments).result()
-
-
 def peak_share(options: argparse.Namespace) -> tuple[str, float]:
-    """The share of the machine's best convolution rate that one draw a second stands for."""
+    """The share of the machine's best rate that one draw a second stands for."""
     network, data = common.load(options)
     work = profile(frozen_copy(network), data.split("test")[0][0].repeat(2, 1, 1, 1)).multiply_adds
-    inputs, weight = (
-        torch.randn(shape, device=common.device()).to(memory_format=torch.channels_last)
-        for shape in ((1024 if common.device().type == "cuda" else 32, 64, 28, 28), (64, 64, 3, 3))
-    )
-    best = min(seconds_of(lambda: torch.conv2d(inputs, weight, padding=1)[0, 0, 0, 0].item()) for _ in range(30))
+    if common.device().type == "cuda":
+        matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
+        peak = len(matrix) ** 3 / min(seconds_of(torch.mm, matrix, matrix) for _ in range(30))
+        return f"fp16 matrix peak: {2 * peak / 1e12:.0f} TFLOP/s.", work / peak
+    inputs, weight = (torch.randn(s).to(memory_format=torch.channels_last) for s in ((32, 64, 28, 28), (64, 64, 3, 3)))
+    best = min(seconds_of(lambda: torch.conv2d(inputs, weight, padding=1)) for _ in range(30))
     peak = inputs[:, 0].numel() * weight.numel() / best
-    return (
-        f"Convolution peak: {2 * peak / 1e9:.0f} GFLOP/s. Fewer products than a direct convolution can pass 100%.",
-        work / peak,
-    )
+    note = "Fewer products than a direct convolution can pass 100%."
+    return f"Convolution peak: {2 * peak / 1e9:.0f} GFLOP/s. {note}", work / peak
 
 
 def main() -> None:
@@ -162,7 +150,7 @@ def main() -> None:
         "% of peak": 100 * means * share,
     }
     common.show(list(columns), list(zip(*columns.values(), strict=True)))
-    print(f"{note}\nNo contender compiles, so no cache is warm.")
+    print(note)
     print(f"The job takes the best peer {options.images * (options.samples + SELECTION) / best:.0f} s.")
 
 

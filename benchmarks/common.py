@@ -3,10 +3,13 @@
 import argparse
 import contextlib
 import io
+import multiprocessing
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
@@ -15,12 +18,29 @@ from tabulate import tabulate
 from certgap import datamodules
 from certgap.callbacks import CertifyAttackCallback
 from certgap.cli.lightning import quieten_lightning
+from certgap.datamodules.in_memory import TensorImages, shift_and_flip
 from certgap.evaluation.run import Result
 from certgap.lightning_modules.checkpoint import description
 from certgap.networks import Network
 from certgap.networks.weights import read_file
 
+T = TypeVar("T")
+
+
+class StoredImages(datamodules.base.ImageDataModule):
+    """uint8 pixels and their labels, saved by PyTorch as `root/train.pt` and `root/test.pt`."""
+
+    def __init__(self, root: Path, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.root = root
+
+    def load(self, train: bool) -> TensorImages:
+        pixels, labels, classes = torch.load(self.root / ("train.pt" if train else "test.pt"))
+        return TensorImages(pixels, labels, classes, shift_and_flip if pixels.shape[1:] == (3, 32, 32) else None)
+
+
 DATA = {
+    "stored": StoredImages,
     "mnist": datamodules.MNISTDataModule,
     "cifar10": datamodules.CIFAR10DataModule,
     "imagenet": datamodules.ImageNetDataModule,
@@ -72,6 +92,21 @@ def through_callback(module: LightningModule, data: LightningDataModule, **setti
 def device() -> torch.device:
     """Where a Trainer of one device runs."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def seconds_of(work: Callable[..., object], *arguments: object) -> float:
+    """Until the device has finished it."""
+    started = time.perf_counter()
+    work(*arguments)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def alone(work: Callable[..., T], *arguments: object) -> T:
+    """In a process of its own, where no library is warm. The caller must not have used CUDA."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def show(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,16 +1,20 @@
 """Count the votes that screening, the float32 rewrites and plain bf16 change, against the user's own network."""
 
+import argparse
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import common
 import torch
-from certgap.certification.screening import ScreeningFailed
 from torch import Tensor
 from torch.nn import functional as F
 
 from certgap.certification import Job, Smoothing
 from certgap.evaluation.selection import Selection
-from certgap.execution.hardware import has_bf16
+from certgap.execution.hardware import has_bf16, is_accelerator
+from certgap.execution.noise import Draws, derive_seed
+from certgap.execution.screening import ScreeningFailed
+from certgap.execution.voting import Voter
 from certgap.logits import against_rival
 
 PRECISIONS = ["float32", "screened", "bf16"]
@@ -25,6 +29,54 @@ def summed_in_float32(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return emulated
 
 
+@dataclass
+class Changes:
+    """The float32 margins of the votes that a precision changed."""
+
+    close_calls: float | None
+    margins: list[float] = field(default_factory=list)
+    failed_audits: int = 0
+
+
+def by_block(voter: Voter, draws: Draws, work: Callable[..., Tensor]) -> Tensor:
+    return torch.cat(
+        [*voter.sampler.map(torch.no_grad()(lambda at, _: work(*draws.make(at))), draws.total, draws.block)]
+    )
+
+
+def votes_of(voter: Voter, draws: Draws) -> Tensor:
+    """Each draw's vote, as a certification counts it."""
+    if voter.screen and is_accelerator(voter.device):
+        return voter.screen.votes_in_two_passes(draws, 0, draws.total)
+    vote = voter.screen.vote if voter.screen else voter.vote
+    return by_block(voter, draws, lambda noisy, generator: vote(noisy, generator)[0])
+
+
+def changed_votes(options: argparse.Namespace) -> tuple[dict[str, Changes], float]:
+    """The changes by precision, and the share of all votes that are for the label."""
+    network, data = common.load(options)
+    selection, network = Selection.of(data.split("test"), options.images, None), network.to(common.device())
+    images, labels = (part.to(common.device()) for part in selection.read(selection.indices))
+    job = Job(selection.sample().to(images), len(images))
+    models = [
+        Smoothing(options.samples, sigma=options.sigma, precision=p).bind(network, job) for p in options.precisions
+    ]
+    changes = [Changes(model.voter.screen and model.voter.screen.close_share) for model in models]
+    first, right = models[0].voter, 0.0
+    with models[0].running():
+        for seed, (image, label) in enumerate(zip(images, labels, strict=True)):
+            draws = first.sampler.draws(image[None], options.sigma, options.samples, derive_seed(seed), first.block)
+            logits = by_block(first, draws, lambda noisy, _: first.sampler.run(network, noisy))
+            truth = logits.argmax(1)
+            right += float((truth == label).float().mean())
+            for model, found in zip(models, changes, strict=True):
+                try:
+                    found.margins += against_rival(logits, truth)[votes_of(model.voter, draws) != truth].tolist()
+                except ScreeningFailed:  # after which a run is done again in float32
+                    found.failed_audits += 1
+    return dict(zip(options.precisions, changes, strict=True)), right / len(images)
+
+
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--images", type=int, default=100)
@@ -33,36 +85,12 @@ def main() -> None:
     options = parser.parse_args()
     if not has_bf16(common.device()):
         F.conv2d, F.linear = summed_in_float32(F.conv2d), summed_in_float32(F.linear)
-    network, data = common.load(options)
-    selection, network = Selection.of(data.split("test"), options.images, None), network.to(common.device())
-    images, labels = (part.to(common.device()) for part in selection.read(selection.indices))
-    job, precisions = Job(selection.sample().to(images), len(images)), options.precisions
-    models = {p: Smoothing(options.samples, sigma=options.sigma, precision=p).bind(network, job) for p in precisions}
-    margins: dict[str, list[float]] = {precision: [] for precision in precisions}
-    refused: list[str] = []
-
-    def compare(noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        logits = first.sampler.run(network, noisy)
-        truth = logits.argmax(1)
-        for precision, model in models.items():
-            try:
-                votes = model.voter(noisy, generator)[0]
-            except ScreeningFailed:  # after which certification redoes the whole group in float32
-                votes = model.sampler.run(model.sampler.network.forward, noisy).argmax(1)
-                refused.append(precision)
-            margins[precision] += against_rival(logits, truth)[votes != truth].tolist()
-        return truth, logits.isfinite().all()
-
-    with (first := models[precisions[0]]).running():
-        counts = first.sampler.count_votes(images, options.sigma, options.samples, 0, compare, first.block)
-    print(f"{counts.gather(1, labels[:, None].to(counts)).sum() / counts.sum():.1%} of the votes are for the label")
-    changed = f"changed votes of {counts.sum():,}"
+    changes, right = changed_votes(options)
+    print(f"{right:.1%} of the votes are for the label")
+    changed = f"changed votes of {options.images * options.samples:,}"
     common.show(
         ["precision", changed, "largest float32 margin among them", "close calls", "failed audits"],
-        [
-            [p, len(found), max(found, default=None), getattr(models[p].voter, "close_share", None), refused.count(p)]
-            for p, found in margins.items()
-        ],
+        [[p, len(c.margins), max(c.margins, default=None), c.close_calls, c.failed_audits] for p, c in changes.items()],
     )
 
 

@@ -66,7 +66,7 @@ class CheckpointedModule(LightningModule):
             raise InputError(f"load the checkpoint with {entry['module']}, its class: {one_line(error)}") from error
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.trainer.state.fn == "fit":
+        if self._trainer is not None and self.trainer.state.fn == "fit":
             self._note_training()
         spec = self.network.spec if type(self.network) is Network else None
         data = asdict(self.trained_on) if self.trained_on else None

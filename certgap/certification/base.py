@@ -64,6 +64,10 @@ class CertifiedModel(ABC):
     def distrust_screening(self) -> None:  # noqa: B027
         """Vote without screening from now on, since an audit has failed in this run. By default there is none."""
 
+    def logits_a_look(self, draws: int) -> int:
+        """The logits that an attack holds when it observes one point with so many draws."""
+        return self.classes
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold this around any work, for true float32 and for speed."""

@@ -79,6 +79,9 @@ class SmoothedModel(CertifiedModel):
         with super().running(), self.voter.sampler.threads():
             yield
 
+    def logits_a_look(self, draws: int) -> int:
+        return draws * self.classes
+
     def distrust_screening(self) -> None:
         self.voter.distrust_screening()
 

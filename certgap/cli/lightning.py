@@ -107,7 +107,9 @@ class _CLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(CertifyAttackCallback, "evaluation")
-        parser.add_argument("--weights", type=str | None, help="A state dict or checkpoint for a network class of your own.")
+        parser.add_argument(
+            "--weights", type=str | None, help="A state dict or checkpoint for a network class of your own."
+        )
 
     def _parse_ckpt_path(self) -> None:
         """LightningCLI would let the checkpoint override the command line. `prepare` has done the opposite."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from certgap.attacks import Attack
 from certgap.certification import CertifiedModel
 from certgap.certification.base import ABSTAIN
-from certgap.errors import InputError
+from certgap.errors import MAX_STEP_LOGITS, InputError
 from certgap.evaluation.gradientless import GradientlessVictim
 from certgap.evaluation.judge import judge
 from certgap.evaluation.randomness import borrowed_generators
@@ -21,6 +21,8 @@ from certgap.execution.noise import derive_seed
 
 #: The draws with which an attack that misjudges σ certifies the clean image for itself.
 OWN_CERTIFICATE_DRAWS = 1500
+#: The most values of the images that are attacked at once. CAA keeps a point for each of its steps.
+ATTACKED_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,13 @@ class Pipeline:
     no_gradient: str | None = None
 
     def check_attacks(self, attacks: Mapping[str, Attack], image: Tensor) -> None:
-        """Refuse an attack that needs a gradient which the network does not pass."""
+        """Refuse an attack whose step is too large, or that needs a gradient which the network does not pass."""
+        for name, attack in attacks.items():
+            if (logits := self._logits_a_step(attack)) > MAX_STEP_LOGITS:
+                raise InputError(
+                    f"a step of attack {name!r} holds {logits:,} logits (draws × classes), past the limit of "
+                    f"{MAX_STEP_LOGITS:,}: give it fewer draws"
+                )
         if self.no_gradient:
             with self.model.running():
                 for name, attack in attacks.items():
@@ -62,15 +70,21 @@ class Pipeline:
         records = list(records)
         examples: dict[str, np.ndarray] = {}
         for name, attack in attacks.items() if rows else ():
-            seed = derive_seed(self.seed, records[0].index, "attack", name)
-            verdicts, points = self._run(name, attack, [records[row] for row in rows], images[rows], seed)
-            for row, verdict, point in zip(rows, verdicts, points.cpu().numpy(), strict=True):
-                path = None if verdict.status == "failed" else example_path(name, records[row].index)
-                examples |= {path: point} if path else {}
-                records[row] = replace(
-                    records[row], attacks=records[row].attacks | {name: replace(verdict, example=path)}
-                )
+            size = max(min(MAX_STEP_LOGITS // self._logits_a_step(attack), ATTACKED_VALUES // images[0].numel()), 1)
+            for start in range(0, len(rows), size):
+                part = rows[start : start + size]
+                seed = derive_seed(self.seed, records[part[0] if start else 0].index, "attack", name)
+                verdicts, points = self._run(name, attack, [records[row] for row in part], images[part], seed)
+                for row, verdict, point in zip(part, verdicts, points.cpu().numpy(), strict=True):
+                    path = None if verdict.status == "failed" else example_path(name, records[row].index)
+                    examples |= {path: point} if path else {}
+                    done = records[row].attacks | {name: replace(verdict, example=path)}
+                    records[row] = replace(records[row], attacks=done)
         return records, examples
+
+    def _logits_a_step(self, attack: Attack) -> int:
+        draws = getattr(attack, "draws", None)
+        return self.model.logits_a_look(draws if isinstance(draws, int) and draws > 0 else OWN_CERTIFICATE_DRAWS)
 
     def _run(
         self, name: str, attack: Attack, records: list[Record], images: Tensor, seed: int

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
 
@@ -17,7 +17,10 @@ def frozen_copy(
 ) -> nn.Module:
     """A copy in eval mode that takes no gradients. The user's own module is never run or changed."""
     try:
-        copied = copy.deepcopy(network)
+        # Pruning and weight normalisation leave a weight that is the result of a sum, which cannot be copied as it is.
+        values = (value for module in network.modules() for value in vars(module).values())
+        derived = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and value.grad_fn}
+        copied = copy.deepcopy(network, derived)
         copied = (copied.to(device) if device else copied).to(dtype)  # in this order, since MPS has no float64
         return nn.Module.requires_grad_(copied.eval(), False)  # TorchScript hides the method
     except (RuntimeError, TypeError) as error:

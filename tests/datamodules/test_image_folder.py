@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jsonargparse import ArgumentParser
 from lightning import Trainer
 from PIL import ExifTags, Image, features
 from torch import nn

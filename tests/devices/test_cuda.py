@@ -176,7 +176,9 @@ def test_fit_and_test_run_over_nccl(mnist_root):
     common += [f"--trainer.strategy={json.dumps(strategy)}"]
 
     def run(command, *options):
-        done = subprocess.run([sys.executable, "-m", "certgap", command, *common, *options], capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "certgap", command, *common, *options], capture_output=True, timeout=100
+        )
         assert done.returncode == 0 and b"without a CUDA graph" not in done.stderr, done.stderr.decode()[-3000:]
 
     run("fit", "--trainer.max_epochs=6", "--data.batch_size=16")
