@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from tabulate import tabulate
 
 from certgap import datamodules
@@ -83,7 +84,8 @@ def through_callback(module: LightningModule, data: LightningDataModule, **setti
     """One quiet run of the callback, in a fresh folder unless the settings name one."""
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()):
         callback = CertifyAttackCallback(**settings)
-        trainer = Trainer(devices=1, callbacks=[callback], default_root_dir=root, enable_progress_bar=False)
+        alone = {"devices": 1, "plugins": [LightningEnvironment()]}  # or Lightning starts MPI, if that is installed
+        trainer = Trainer(callbacks=[callback], default_root_dir=root, enable_progress_bar=False, **alone)
         trainer.test(module, data, verbose=False)
     assert callback.result
     return callback.result

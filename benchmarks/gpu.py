@@ -19,7 +19,9 @@ import attacks
 import certification
 import common
 import screening
+import timm  # noqa: F401 (imports are not timed)
 import torch
+import torch.utils.tensorboard
 import training
 from certification import SELECTION
 from common import alone, seconds_of
@@ -39,7 +41,7 @@ TRAININGS = (
     ("lenet", "gaussian", 64, 3, 1000),
     ("lenet", "macer", 64, 1, 1000),
     ("resnet110", "gaussian", 256, 1, 1000),
-    ("resnet110", "macer", 64, 1, 150),
+    ("resnet110", "macer", 64, 1, 80),
 )
 
 
@@ -150,20 +152,21 @@ def training_rows(jobs: dict[str, argparse.Namespace], scale: float) -> Iterator
 
 
 def measure(options: argparse.Namespace, root: Path) -> Iterator[Row]:
+    names = [name for name, model in MODELS.items() if model.steps or getattr(options, name)]
     # What is not timed runs side by side.
     command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-n", "4", "--dist", "worksteal", "--tb", "short"]
     command += ["-p", "no:cacheprovider", "tests/devices", "tests/callbacks", "tests/evaluation"]
     with (root / "tests.txt").open("w") as log, ProcessPoolExecutor(len(MODELS), get_context("fork")) as pool:
         tests = "tests" in options.parts and subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=log)
-        prepared = {name: pool.submit(prepare_and_check, name, options, root) for name in MODELS}
+        prepared = {name: pool.submit(prepare_and_check, name, options, root) for name in names}
         if tests:
             tests.wait()
             print(output := (root / "tests.txt").read_text().strip(), file=sys.stderr)
             yield "CUDA tests", None, "failed" if tests.returncode else "passed", None, output.splitlines()[-1]
     jobs = {name: future.result()[0] for name, future in prepared.items()}
     yield from (row for future in prepared.values() for row in future.result()[1])
-    for name, model in MODELS.items():
-        if "certification" in options.parts and model.samples:
+    for name in names:
+        if "certification" in options.parts and MODELS[name].samples:
             yield from certification_rows(name, jobs[name], options)
     for images in (1000, 100) if "attack" in options.parts else ():
         yield alone(attack_row, jobs["lenet5"], max(round(images * options.scale), 2))
@@ -175,15 +178,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", type=Path, help="torchvision's root")
     parser.add_argument("--cifar10", type=Path, help="torchvision's root, or class folders under train and test")
-    parser.add_argument("--imagenet", type=Path, help="the folder that holds val; needs --resnet50")
+    parser.add_argument("--imagenet", type=Path, help="the folder that holds val; for --pretrained")
     for name, model in MODELS.items():
         parser.add_argument(f"--{name}", type=Path, help=f"a .ckpt from `certgap fit`, or weights for {model.network}")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--peer_seconds", type=float, default=4, help="a peer starts no image after this")
+    parser.add_argument("--peer_seconds", type=float, default=3, help="a peer starts no image after this")
     parser.add_argument("--scale", type=float, default=1, help="of every job; 0.001 is a rehearsal for a CPU")
     options = parser.parse_args()
-    if options.imagenet and not options.resnet50:
-        parser.error("--imagenet needs --resnet50, since no brief training learns it")
+    if bool(options.imagenet) != bool(options.pretrained):
+        parser.error("give --imagenet and --pretrained together: no brief training learns ImageNet")
     if options.scale >= 1 and alone(common.device).type != "cuda":
         parser.error("there is no CUDA device; rehearse with --scale 0.001")
     common.quieten_lightning()

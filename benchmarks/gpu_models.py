@@ -35,34 +35,34 @@ class Model:
     batch_sizes: tuple[int, ...]
 
 
+SMALL, MEDIUM, LARGE = (1000, 10_000, 25_000, 50_000), (1000, 2500, 10_000), (100, 500, 1000)
 MODELS = {
-    "lenet": Model("LeNet", "lenet", (1, 28, 28), 0.5, 4000, 128, 100_000, 10**7, (1000, 5000, 10_000, 25_000, 50_000)),
-    "lenet5": Model("LeNet-5", "lenet5", (1, 28, 28), 0.5, 4000, 128, 0, 0, ()),
-    "resnet110": Model(
-        "ResNet-110", "cifar_resnet110", (3, 32, 32), 0.25, 1500, 128, 10_000, 10**6, (1000, 2500, 5000, 10_000)
-    ),
-    "resnet50": Model("ResNet-50", "timm/resnet50", (3, 224, 224), 0.25, 300, 64, 10_000, 10**5, (100, 250, 500, 1000)),
+    "lenet": Model("LeNet", "lenet", (1, 28, 28), 0.5, 2000, 128, 100_000, 10**7, SMALL),
+    "lenet5": Model("LeNet-5", "lenet5", (1, 28, 28), 0.5, 2000, 128, 0, 0, ()),
+    "resnet110": Model("ResNet-110", "cifar_resnet110", (3, 32, 32), 0.25, 1000, 128, 10_000, 10**6, MEDIUM),
+    "resnet50": Model("ResNet-50", "timm/resnet50", (3, 224, 224), 0.25, 400, 64, 10_000, 30_000, LARGE),
+    "pretrained": Model("ImageNet ResNet-50", "timm/resnet50", (3, 224, 224), 0.25, 0, 64, 10_000, 30_000, LARGE),
 }
 
 
 def _source(name: str, options: argparse.Namespace) -> datamodules.base.ImageDataModule:
+    if name == "pretrained":
+        return datamodules.ImageNetDataModule(options.imagenet)
     if name.startswith("lenet") and options.mnist:
         return datamodules.MNISTDataModule(options.mnist, download=False, validation_size=1)
-    if name == "resnet110" and options.cifar10:
+    if name.startswith("resnet") and options.cifar10:
         if (options.cifar10 / "train").is_dir():
             return datamodules.ImageFolderDataModule(options.cifar10, augmentation="none", validation_size=1)
         return datamodules.CIFAR10DataModule(options.cifar10, download=False, validation_size=1)
-    if name == "resnet50" and options.imagenet:
-        return datamodules.ImageNetDataModule(options.imagenet)
     return datamodules.DigitsDataModule(validation_size=1)
 
 
 def _store(name: str, options: argparse.Namespace, root: Path) -> None:
     source, (channels, *size) = _source(name, options), MODELS[name].shape
-    imagenet = isinstance(source, datamodules.ImageNetDataModule)
-    for split in ("test",) if imagenet else ("test", "train"):
+    for split, most in (("test", 200), ("train", 5000))[: 1 + bool(MODELS[name].steps)]:
         images = source.split(split)
-        images = images.select(torch.arange(0, len(images), -(-len(images) // 200) if imagenet else 1), augment=False)
+        step = -(-len(images) // most) if size[0] > 32 else 1  # large images are thinned out, to fit in memory
+        images = images.select(torch.arange(0, len(images), step), augment=False)
         pixels, labels = [], []
         for batch, classes in DataLoader(images, 500, num_workers=min(torch.get_num_threads() - 1, 4)):
             pixels.append(
@@ -83,7 +83,7 @@ def prepare(name: str, options: argparse.Namespace, root: Path) -> argparse.Name
         return found
     seed_everything(0, verbose=False)
     data = common.StoredImages(root, batch_size=model.batch_size)
-    scaling = IMAGENET if given and name == "resnet50" else {}
+    scaling = IMAGENET if name == "pretrained" else {}
     module = GaussianNoiseModule(
         Network(model.network, len(data.split("test").classes), weights=given, **scaling), model.sigma
     )

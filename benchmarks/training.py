@@ -52,6 +52,7 @@ def ours(method: str, options: argparse.Namespace, seed: int) -> nn.Module:
         data += [f"--data.batch_size={options.batch_size}", f"--trainer.limit_train_batches={options.batches}"]
         # The toolbox does not validate either.
         trainer = [f"max_epochs={options.epochs}", "limit_val_batches=0", "devices=1", f"default_root_dir={root}"]
+        trainer.append("plugins=lightning.pytorch.plugins.environments.LightningEnvironment")  # or it may start MPI
         certgap(["fit", f"--model={model}", f"--seed_everything={seed}", *data, *(f"--trainer.{t}" for t in trainer)])
         return common.read_network(next(Path(root).rglob("last.ckpt")))
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from certgap.certification import Certifier, check_images
 from certgap.errors import InputError
-from certgap.execution.cuda.graphs import ReplayedLosses, scalars
+from certgap.execution.cuda.graphs import ReplayedLosses, comparable
 from certgap.execution.hardware import is_accelerator
 from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_narrow_conv, logits_of
@@ -113,11 +114,11 @@ class CertifiedModule(CheckpointedModule, ABC):
         ours = type(self).__module__.startswith("certgap.")
         if not (images.is_cuda and ours) or self.trainer.precision == "16-mixed":
             return self.losses(images, labels, progress)
-        settings, alone = (
-            (self._scheduled(progress), scalars(self)),
-            type(self.trainer.strategy) is SingleDeviceStrategy,
-        )
-        return self._replayed(self.network, partial(self.losses, progress=progress), images, labels, settings, alone)
+        # DDP reduces the gradients in autograd's hooks, and a callback may add to the loss.
+        hooks = (getattr(other.on_before_backward, "__func__", None) for other in self.trainer.callbacks)  # type: ignore[attr-defined]
+        direct = type(self.trainer.strategy) is SingleDeviceStrategy and set(hooks) <= {Callback.on_before_backward}
+        settings = (self._scheduled(progress), [comparable(vars(self).get(name)) for name in self.hparams])
+        return self._replayed(self.network, partial(self.losses, progress=progress), images, labels, settings, direct)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if loss.requires_grad or not self._replayed.backward(1 / self.trainer.accumulate_grad_batches):

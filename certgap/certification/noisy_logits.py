@@ -37,7 +37,7 @@ class NoisyNetwork:
         self, voter: Voter, sigma: float, seed: int, independent: bool, note: Callable[[Tensor], None]
     ) -> None:
         self.sampler, self.sigma, self.seed, self.independent, self.note = voter.sampler, sigma, seed, independent, note
-        self.rough = voter.for_attacks
+        self.gradient_sampler, self.rough = voter.gradient_sampler, voter.for_attacks
         self.forward = self.rough or voter.sampler.network.forward
         self.generator = torch.Generator(voter.device).manual_seed(seed)
         self._table: Tensor | None = None
@@ -108,7 +108,7 @@ class NoisyLogits(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         points, network, noisy, replayed = ctx.replay
-        sampler, draws = network.sampler, weights.shape[1]
+        sampler, draws = network.gradient_sampler, weights.shape[1]
         # Scaled to 1, and with the tiny values flushed, weights breed no denormals, which are very slow.
         scale = weights.abs().amax((1, 2), keepdim=True).clamp_min(1e-37)
         weights = torch.nn.functional.hardshrink(weights / scale, 1e-7)

@@ -29,14 +29,14 @@ def by_grid(margin_at: MarginAt, known: Tensor, margin: Tensor, limit: float) ->
         # The limit itself is tried, and a radius that has failed is not.
         trials = top * (bottom / top) ** (1 - steps.to(known) / (GRID + hi.isfinite()))
         holds = margin_at(rows.repeat_interleave(GRID), trials.flatten()).view_as(trials) > 0
-        high[rows] = trials.where(~holds, hi).amin(1)
-        low[rows] = trials.where(holds & (trials < high[rows, None]), lo).amax(1)
+        low[rows] = trials.where(holds, lo).amax(1)  # CROWN may prove a radius although it fails on a smaller one
+        high[rows] = trials.where(trials > low[rows, None], hi).amin(1)
     return low
 
 
 def _open_rows(low: Tensor, high: Tensor, margin: Tensor, limit: float) -> Iterator[Tensor]:
     """The images whose bracket is too wide, again and again while the caller narrows `low` and `high` in place."""
-    for _ in range(60):
+    for _ in range(80):
         if not len(rows := ((margin > 0) & (low < limit) & (high - low > TOLERANCE * low)).nonzero()[:, 0]):
             return
         yield rows
@@ -50,9 +50,9 @@ def by_regula_falsi(margin_at: MarginAt, known: Tensor, margin: Tensor, limit: f
     """
     low, high = known.clone(), torch.full_like(known, math.inf)
     at_low, at_high, held = -high, high.clone(), torch.zeros_like(known, dtype=torch.bool)
-    for rows in _open_rows(low, high, margin, limit):
+    for turn, rows in enumerate(_open_rows(low, high, margin, limit)):
         lo, hi, y_lo, y_hi = low[rows], high[rows], at_low[rows], at_high[rows]
-        trial = _next_trial(lo, hi, y_lo, y_hi, limit)
+        trial = _next_trial(lo, hi, y_lo, y_hi, limit, turn)
         value = margin_at(rows, trial)
         holds, y = value > 0, (-value / margin[rows]).log1p().nan_to_num(math.inf, math.inf, -math.inf)
         y = torch.where(value >= margin[rows], -math.inf, y)
@@ -65,12 +65,16 @@ def by_regula_falsi(margin_at: MarginAt, known: Tensor, margin: Tensor, limit: f
     return low
 
 
-def _next_trial(low: Tensor, high: Tensor, y_low: Tensor, y_high: Tensor, limit: float) -> Tensor:
-    # From one end alone, assume a loss in proportion to the radius. It grows faster, so this brackets the zero.
-    upward = torch.where(y_low.isinf(), (3 * low).clamp_min(0.001 * limit), low * (-y_low).exp().clamp_max(100))
-    downward = torch.maximum(high * (-y_high).exp().clamp(1e-3, 0.99), low * (high / low).pow(0.25).nan_to_num(0, 0))
+def _next_trial(low: Tensor, high: Tensor, y_low: Tensor, y_high: Tensor, limit: float, turn: int) -> Tensor:
+    # From one end alone, assume a loss in proportion to the radius. It usually grows faster, which brackets the zero.
+    # Where it is flat instead, the shortest step grows with each turn.
+    least = min(1 + TOLERANCE * 8**turn, 3)
+    upward = torch.where(y_low.isinf(), (3 * low).clamp_min(0.001 * limit), low * (-y_low).exp().clamp(least, 100))
+    downward = torch.maximum(high / y_high.exp().clamp(least, 1000), low * (high / low).pow(0.25).nan_to_num(0, 0))
     between = low * (high / low).pow(torch.where(y_high.isinf(), 0.5, y_low / (y_low - y_high)).nan_to_num(0.5))
-    trial = torch.where(high.isinf(), upward, torch.where(y_low.isinf(), downward, between))
+    inside = torch.where(y_low.isinf(), downward, between)
+    if turn >= 8 and turn % 2:  # a slow search bisects at every other turn, and so always ends
+        inside = torch.where(low > 0, (low * high).sqrt(), high / 1000)
     # A trial within the tolerance of an end closes the bracket only if it keeps nearly that far from it.
     step = 1 + 0.9 * TOLERANCE
-    return trial.clamp(low * step, high / step).clamp_max(limit)
+    return torch.where(high.isinf(), upward, inside).clamp(low * step, high / step).clamp_max(limit)

@@ -8,6 +8,7 @@ from certgap.certification.smoothed_victim import SmoothedVictim
 from certgap.certification.smoothing import Smoothing
 from certgap.certification.victim import Estimator, Victim
 from certgap.errors import MAX_STEP_DRAWS, check_choice, check_count, check_positive
+from certgap.execution.modes import true_float32
 
 
 class SmoothedClassifier(nn.Module):
@@ -41,6 +42,7 @@ class SmoothedClassifier(nn.Module):
             )
             self._victims[key] = SmoothedVictim(model, 1, self.draws, self.seed, self.sigma, independent=True)
         rows = torch.zeros(len(images), dtype=torch.long, device=images.device)
-        scores = self._victims[key].observe(images, rows, self.draws, self.estimator).scores
+        with true_float32(images.device):
+            scores = self._victims[key].observe(images, rows, self.draws, self.estimator).scores
         self._victims[key].check()
         return scores

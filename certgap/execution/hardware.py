@@ -13,6 +13,11 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """MPS says so in a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or str(error).startswith("MPS backend out of memory")
+
+
 def has_float64(device: torch.device) -> bool:
     """MPS has none."""
     try:

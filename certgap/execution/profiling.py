@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from certgap.errors import InputError, one_line
-from certgap.execution.hardware import is_accelerator
+from certgap.execution.hardware import is_accelerator, is_out_of_memory
 from certgap.execution.modes import true_float32
 
 #: The largest activation of a chunk on a CUDA device, in float32.
@@ -23,7 +23,9 @@ class Profile:
     multiply_adds: int
     #: The convolutions and linear layers that share those.
     layers: int
+    #: The largest activation; and the outputs of all those layers, which is about what a backward pass keeps.
     activation_bytes: int
+    kept_bytes: int
     weight_bytes: int
     #: The output looks like a softmax's. Votes do not care; gradients need its logarithm.
     probabilities: bool
@@ -33,8 +35,7 @@ class Profile:
     def chunk(self, device: torch.device) -> int:
         """Images a pass: few enough that activations stay in the cache, and enough to pay for the fixed costs."""
         if is_accelerator(device):
-            room = GPU_CHUNK_BYTES if device.type == "cuda" else GPU_CHUNK_BYTES // 8  # a Mac's memory is shared
-            return max(min(_power_of_two(room // self.activation_bytes), 1 << 15), 2)
+            return max(min(_power_of_two(_room(device) // self.activation_bytes), 1 << 15), 2)
         wanted = max(3 << 20, self.weight_bytes // 3) // self.activation_bytes
         # On large images, a network of many cheap layers would spend its time in calling them.
         wanted = max(
@@ -43,6 +44,14 @@ class Profile:
         chunk = min(_power_of_two(wanted), 256)
         # In a batch-last layout, a large power of two would map every row to the same cache sets.
         return chunk + 8 if chunk >= 64 else chunk
+
+    def gradient_chunk(self, device: torch.device) -> int:
+        """Images a backward pass on a GPU."""
+        return max(min(self.chunk(device), _power_of_two(8 * _room(device) // self.kept_bytes)), 2)
+
+
+def _room(device: torch.device) -> int:
+    return GPU_CHUNK_BYTES if device.type == "cuda" else GPU_CHUNK_BYTES // 8  # a Mac's memory is shared
 
 
 def _power_of_two(most: int) -> int:
@@ -68,9 +77,9 @@ def logits_of(network: nn.Module, images: Tensor) -> Tensor:
     count, images = len(images), at_least_two(images)
     try:
         logits = network(images.clone())
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
         shape = list(images.shape[1:])
         raise InputError(f"the network cannot read images of shape {shape}: {one_line(error)}") from error
     if not isinstance(logits, Tensor):
@@ -93,12 +102,13 @@ def run_hooked(network: nn.Module, images: Tensor, hooks: list[RemovableHandle])
 def profile(network: nn.Module, example: Tensor) -> Profile:
     """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
     example = at_least_two(example)
-    sizes, multiply_adds = [example.numel()], []
+    sizes, kept, multiply_adds = [example.numel()], [example.numel()], []
 
     def measure(module: nn.Module, _: object, output: object) -> None:
         if isinstance(output, Tensor):
             sizes.append(output.numel())
             if isinstance(module, nn.Conv2d | nn.Linear):
+                kept.append(output.numel())
                 multiply_adds.append(output.numel() * module.weight[0].numel())
 
     watched = [m for m in network.modules() if not isinstance(m, torch.jit.ScriptModule)]
@@ -109,8 +119,8 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
             raise InputError("the network is random in eval mode: it gave different logits for the same images")
         # Companions that pass the example's extremes move any statistic of the batch, its minimum and maximum too.
         reach = example.abs().max() + 0.5
-        company = torch.cat([example[:2], example[:1] + 2 * reach, example[1:2] - 3 * reach, example[:1]])
-        if not agree(network(company)[:2], logits[:2]):
+        pairs = (torch.stack([image, image + shift * reach]) for image, shift in zip(example, (2, -3), strict=False))
+        if not agree(torch.stack([network(pair)[0] for pair in pairs]), logits[:2]):
             raise InputError(
                 "the network's logits for an image depend on the rest of its batch, even in eval mode, "
                 "as under dynamic quantisation or a maximum over the batch"
@@ -121,6 +131,7 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
         multiply_adds=max(sum(multiply_adds) // len(example), weights, example[0].numel()),
         layers=len(multiply_adds),
         activation_bytes=4 * max(sizes) // len(example),
+        kept_bytes=4 * sum(kept) // len(example),
         weight_bytes=4 * weights,
         probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()),
         light=any(

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from certgap.execution.hardware import is_accelerator
+from certgap.execution.hardware import is_accelerator, is_out_of_memory
 from certgap.execution.inference import FastNetwork, Forward
 from certgap.execution.noise import Draws
 from certgap.execution.profiling import check_finite
@@ -93,8 +93,8 @@ class Sampler:
                     *(rows.split(most if accelerator else even_size(count, most)) for rows in inputs), strict=True
                 )
                 return torch.cat([self._padded(forward, piece, most) for piece in pieces])
-            except torch.OutOfMemoryError:
-                if min(self._fits, count) <= 2:
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or min(self._fits, count) <= 2:
                     raise
                 self._fits = max(1 << (min(self._fits, count) - 1).bit_length() - 1, 2)
 

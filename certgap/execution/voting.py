@@ -56,6 +56,10 @@ class Voter:
         if rough is None and precision in ("screened", "bf16"):
             raise InputError("the network cannot run in bf16; use precision float32")
         self.sampler = Sampler(fast, self.profile.classes, self.profile.chunk(self.device), self.device)
+        self.gradient_sampler = self.sampler
+        if is_accelerator(self.device):
+            chunk = self.profile.gradient_chunk(self.device)
+            self.gradient_sampler = Sampler(fast, self.profile.classes, chunk, self.device)
         #: The choices that were made for speed, to be recorded.
         self.execution: dict[str, Any] = {"precision": "float32", "rewrite": fast.method, "chunk": self.sampler.chunk}
         if fast.passed_over:

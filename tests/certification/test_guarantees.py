@@ -62,7 +62,9 @@ def normalises_in_place(body, x):
 def runs_out_of_memory(body, x):
     logits = normalises_in_place(body, x)
     if len(x) > 50:
-        raise torch.OutOfMemoryError
+        raise (
+            torch.OutOfMemoryError if len(x) > 100 else RuntimeError("MPS backend out of memory (MPS allocated: 1 GB)")
+        )
     return logits
 
 
@@ -144,7 +146,8 @@ from certgap.certification import IntervalBounds, Smoothing
 from tests.oracles import attack_records
 
 torch.manual_seed(0)
-network, images = nn.Sequential(nn.Flatten(), nn.Linear(16, 512), nn.ReLU(), nn.Linear(512, 21_000)), torch.rand(12, 1, 4, 4)
+images = torch.rand(12, 1, 4, 4)
+network = nn.Sequential(nn.Flatten(), nn.Linear(16, 512), nn.ReLU(), nn.Linear(512, 21_000))
 assert (IntervalBounds().certify(network, images).radius > 0).all()
 network = nn.Sequential(nn.Flatten(), nn.Linear(16, 21_000))
 for attack, count in ((CAAPlus(effort=0.1), 4), (CAA(steps=1), 2)):

@@ -164,7 +164,9 @@ def test_an_attack_on_a_large_image_lands_there_too(device):
 
 def test_the_smoothed_classifier_has_the_closed_form_share(device):
     network, images = on(device, linear(scale=50), at_distances([0.25])[0])
-    assert float(SmoothedClassifier(network, 0.5, 100_000)(images).exp()[0, 1]) == pytest.approx(0.6915, abs=0.01)
+    with torch.autocast(device.type):
+        share = SmoothedClassifier(network, 0.5, 100_000)(images).exp()[0, 1]
+    assert float(share) == pytest.approx(0.6915, abs=0.01)
 
 
 METHODS = {

@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback, Trainer
@@ -126,13 +127,20 @@ class Meddles(Callback):
         if trainer.global_step == 14:
             module.network[0].requires_grad_(False)
             module.network[1].momentum = 0.5
+        if trainer.global_step == 19:
+            module.sigma = np.float32(2)
 
 
-def fitted(method, network, **settings):
+class Penalises(Callback):
+    def on_before_backward(self, trainer, module, loss):
+        loss += 0.1 * module.network[-1].weight.abs().sum()
+
+
+def fitted(method, network, callbacks=(), **settings):
     torch.manual_seed(0)
     loader = DataLoader(TensorDataset(torch.rand(100, 32, 6, 6), torch.randint(10, (100,))), 8)
     module = METHODS[method](copy.deepcopy(network), optimizer=partial(torch.optim.SGD, lr=0.003))
-    Trainer(devices=1, max_steps=24, callbacks=[Meddles()], **QUIET, **settings).fit(module, loader)
+    Trainer(devices=1, max_steps=24, callbacks=[Meddles(), *callbacks], **QUIET, **settings).fit(module, loader)
     return torch.cat([value.flatten().float() for value in module.network.state_dict().values()])
 
 
@@ -140,16 +148,19 @@ def fitted(method, network, **settings):
     ("method", "settings"),
     [
         *((method, {}) for method in METHODS),
+        ("gaussian", {"callbacks": [Penalises()]}),
         ("gaussian", {"precision": "bf16-mixed"}),
         ("gaussian", {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}),
     ],
 )
 def test_a_graph_trains_as_plain_steps_do(method, settings, monkeypatch):
     network, replays, replay = wide(), [], graphs._Graph.replay
-    monkeypatch.setattr(graphs._Graph, "replay", lambda *arguments: replays.append(1) or replay(*arguments))
+    monkeypatch.setattr(
+        graphs._Graph, "replay", lambda *inputs, direct: replays.append(direct) or replay(*inputs, direct)
+    )
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         found = fitted(method, network, **settings)
-        assert len(replays) >= 8
+        assert len(replays) >= 6 and set(replays) == {"callbacks" not in settings}
         monkeypatch.setattr(graphs, "PATIENCE", 1000)
         torch.testing.assert_close(found, fitted(method, network, **settings), rtol=1e-3, atol=2e-5)
 
@@ -181,7 +192,7 @@ def test_fit_and_test_run_over_nccl(mnist_root):
         )
         assert done.returncode == 0 and b"without a CUDA graph" not in done.stderr, done.stderr.decode()[-3000:]
 
-    run("fit", "--trainer.max_epochs=6", "--data.batch_size=16")
+    run("fit", "--trainer.max_epochs=20", "--data.batch_size=16")
     run(
         "test", f"--ckpt_path={next(Path().rglob('last.ckpt'))}", "--evaluation.images=8", "--evaluation.output_dir=out"
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
@@ -34,11 +35,12 @@ class ReplayedLosses:
         return ReplayedLosses, ()
 
     def __call__(
-        self, network: nn.Module, losses: Losses, images: Tensor, labels: Tensor, settings: object, alone: bool
+        self, network: nn.Module, losses: Losses, images: Tensor, labels: Tensor, settings: object, direct: bool
     ) -> dict[str, Tensor]:
         """`losses(images, labels)`, which may depend on nothing but `network`, `settings` and the GPU's generator.
 
-        If the process trains `alone`, the caller must try `backward` first: autograd takes a third of a short step.
+        With `direct`, the loss may come without a gradient, which `backward` then hands over. Autograd would take a
+        third of a short step.
         """
         key = (settings, images.shape, images.dtype, labels.shape, labels.dtype, _state(network))
         self._repeats, self._latest = self._repeats + 1 if key == self._latest else 1, key
@@ -49,7 +51,7 @@ class ReplayedLosses:
         self._pending = None
         if not (graph and key == known):
             return losses(images, labels)
-        if alone and all(map(_is_ordinary, graph.parameters)):
+        if direct and all(map(_is_ordinary, graph.parameters)):
             self._pending = graph
         return graph.replay(images, labels, direct=self._pending is not None)
 
@@ -65,16 +67,20 @@ def _is_ordinary(parameter: Tensor) -> bool:
     return parameter.is_contiguous() and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
-def scalars(module: nn.Module) -> list[object]:
-    """A module's mode and its plain numbers, such as a dropout rate, which a callback may change."""
-    return [value for value in vars(module).values() if type(value) in (bool, int, float)]
+def comparable(value: object) -> object:
+    """A setting, such as a mode or a dropout rate, in a form that shows whether a callback has changed it."""
+    if isinstance(value, (int, float, tuple, str)):
+        return value
+    if isinstance(value, Tensor) and value.is_cuda:  # a graph reads it anew from that place
+        return value.data_ptr()
+    return value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else id(value)
 
 
 def _state(network: nn.Module) -> list[object]:
     return [
         (
             id(layer),
-            scalars(layer),
+            [comparable(value) for name, value in vars(layer).items() if name[0] != "_"],
             len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks),
             [
                 (t.data_ptr(), t.requires_grad)
