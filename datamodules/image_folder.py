@@ -63,13 +63,6 @@ class ImageFolderDataModule(ImageDataModule):
         if stage == "fit" or self.trainer is None:
             super().setup(stage)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"classes": self._trained_on} if self._trained_on else {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._trained_on = state_dict["classes"]
-        self._splits.clear()
-
     def load(self, train: bool) -> FileImages:
         known = self.classes or self._trained_on
         splits = split_folders(self.root, known or ())
@@ -89,9 +82,9 @@ class ImageFolderDataModule(ImageDataModule):
             if not train or (self.trainer and self.trainer.validating):
                 check_order(classes)
         if unknown := folders.keys() - classes:
-            source = "`classes`" if self.classes else "the classes of the training" if known else naming
+            source = "`classes`, as given or as in training" if known else naming
             raise InputError(f"the class folder {min(unknown)!r} of {folder} is not in {source}")
-        if train:
+        if train and not known:
             self._trained_on = classes
         samples = [(path, label) for label, name in enumerate(classes) for path in folders.get(name, ())]
         width, height = read_image(samples[0][0], self.mode, self.background).size

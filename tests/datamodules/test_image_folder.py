@@ -170,9 +170,9 @@ def test_training_or_its_checkpoint_settles_the_order():
     trainer.save_checkpoint("last.ckpt")
     trainer.validate(model, ImageFolderDataModule("root", size=4), ckpt_path="last.ckpt", weights_only=True)
     Path("root/train").rename("gone")
-    trainer.test(model, restored, ckpt_path="last.ckpt", weights_only=True)
-    for data in (trained, restored):
-        assert [path.parent.name for path, _ in data.split("test").samples] == sorted(NUMBERS)
+    trainer.test(GaussianNoiseModule(model.network, 0.1), restored, ckpt_path="last.ckpt", weights_only=True)
+    for images in (trained.split("test"), trainer.test_dataloaders.dataset):
+        assert [path.parent.name for path, _ in images.samples] == sorted(NUMBERS)
 
 
 @pytest.mark.parametrize(
