@@ -29,6 +29,7 @@ from certgap.evaluation import bytecode
 from certgap.evaluation.libraries import home_of, is_foundation, own_source, release
 
 _DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
+_METHOD = re.compile(r"\w\.(?!__)\w+$")  # of a class, and not one that Python calls unnamed
 _PRINTABLE = (Number, bytes, range, slice, Enum, PurePath, torch.dtype, np.dtype)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -74,7 +75,9 @@ class _Walk:
         self.lines: list[str] = []
         self.changed: _State = set()
         self.visited: _State = set()
-        self._state, self._read = state, {"forward"}
+        self._state, self._read = state, {"forward", "propose", "bind"}
+        #: What each method changes. This counts only if some code calls it, and so not for a setter of the user's.
+        self._changed_by: list[tuple[str, _State]] = []
         self._seen: dict[int, tuple[int, object]] = {}  # holding an object keeps its id from being used again
         self._open: set[int] = set()
         self._weighed = {id(part) for root in roots if isinstance(root, nn.Module) for part in root.modules()}
@@ -87,6 +90,7 @@ class _Walk:
             for number, (members, homes) in enumerate(self._waiting):
                 for name in sorted(members.keys() & self._read):
                     self._member(name, members.pop(name), homes, f"{number}.")
+        self.changed.update(*(changed for method, changed in self._changed_by if method in self._read))
 
     def _member(self, name: str, value: object, homes: set[str], owner: str = "") -> None:
         keys = {(name, home) for home in homes}
@@ -133,6 +137,7 @@ class _Walk:
         elif isinstance(value, SimpleNamespace | Namespace):  # a script's options, its devices among them
             self._waiting.append((dict(vars(value)), set()))
         elif (parts := _wrapped(value)) is not None:
+            self._read |= {value.__name__} if isinstance(value, MethodType) else set()  # as a hook is called
             self._value(parts)
         elif is_foundation(home_of(type(value))):  # a built-in function; or a logger, a generator or a Trainer
             self.lines.append(value.__name__ if inspect.isroutine(value) else type(value).__qualname__)
@@ -142,16 +147,19 @@ class _Walk:
             if not isinstance(value, Attack):
                 self._waiting.append((members, homes))
                 return
-            for name in sorted(members):  # its settings, and any network that it holds
-                if not name.startswith("_") or isinstance(members[name], nn.Module):
+            for name in sorted(members):  # its settings, and any network or code that it holds
+                if not name.startswith("_") or isinstance(members[name], nn.Module | Attack | FunctionType):
                     self._member(name, members[name], homes)
 
     def _function(self, function: FunctionType) -> None:
         home, code = function.__globals__.get("__name__", ""), function.__code__
         used = bytecode.names(code)
         self._read |= used.attributes
-        if function.__name__ not in ("__init__", "__post_init__"):
-            self.changed |= {(name, home) for name in used.changed}
+        changed = {(name, home) for name in used.changed}
+        if _METHOD.search(code.co_qualname):
+            self._changed_by.append((code.co_name, changed))
+        elif code.co_name not in ("__init__", "__post_init__"):
+            self.changed |= changed
         if (library := release(home)) is not None:
             self.lines.append(f"{function.__qualname__} {library}")
             self._value(getattr(function, "__wrapped__", None))  # as under `torch.no_grad()`

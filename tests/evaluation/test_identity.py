@@ -29,6 +29,8 @@ def helper(x, top=70):
 class Options:
     def __init__(self):
         self.top = 80
+    def set_top(self, top):
+        self.top = top
 class Net(nn.Module):
     top = 90
     def __init__(self):
@@ -36,12 +38,15 @@ class Net(nn.Module):
         self.body, self.low, self.options, self.act = linear(), -50, Options(), nn.Hardtanh(-40, 40)
         self.step, self.count, self.where = lambda x: x.clamp(max=30), 0, torch.device("cpu")
         self.body.register_forward_pre_hook(lambda _, x: x[0].clamp(max=31))
+        self.seen = self.act.register_forward_hook(self.note) and None
+    def note(self, layer, x, y):
+        self.seen = y
     @torch.autocast("cpu", enabled=False)
     def inner(self, x):
         return x.clamp(max=32)
     def forward(self, x):
         '''Classify.'''
-        CALLS.append(1)
+        CALLS.append(self.seen)
         self.count += 1
         CACHE[len(x)] = self.where
         x = self.inner(self.step(helper(self.act(x)))).clamp(self.low, min(LIMIT, TABLE["top"], self.top))
@@ -132,6 +137,13 @@ def test_an_attacks_own_network_counts(name):
 
     others = [linear(), linear(scale=2), made(NETWORK), made(NETWORK, "70", "71")]
     assert len(set(map(holding, others))) == 4 and holding(linear()) == holding(others[0])
+
+
+@pytest.mark.parametrize("parts", [(CAA(steps=5), CAA(steps=6)), (lambda x: x, lambda x: -x)])
+def test_code_that_an_attack_holds_privately_counts(parts):
+    first, second = made(ATTACK), made(ATTACK)
+    first._part, second._part = parts
+    assert hash_code(first) != hash_code(second)
 
 
 @pytest.mark.parametrize(
