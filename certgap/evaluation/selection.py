@@ -100,6 +100,9 @@ class Selection:
         if len(even) == 1 < classes:
             note = f"All {count:,} images are of one class, and the test set has others: take more, or give `indices`."
             return replace(self, notes=(note,))
+        if 3 * len(even) <= classes:  # too few images for the test
+            note = f"The {count:,} images are of only {len(even)} of the classes: take more, or give `indices`."
+            return replace(self, notes=(note,))
         return self
 
     def _label(self, index: int) -> int:
@@ -128,6 +131,8 @@ class Selection:
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"labels must be class numbers, not {str(batch[1])[:60]}") from error
         check_images(images)
+        if labels.ndim == 2 and labels.shape[1] > 1 and ((labels == 1).sum(1) * labels.count_nonzero(1) == 1).all():
+            labels = labels.float().argmax(1)  # one-hot
         if len(images) != len(indices) or labels.numel() != len(indices) or (labels != labels.long()).any():
             raise InputError("each test image needs one whole number as its label, and a batch must keep every image")
         return images.detach().cpu().float().clamp(0, 1).contiguous(), labels.long().flatten()

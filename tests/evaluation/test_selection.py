@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from certgap.errors import InputError
 from certgap.evaluation.selection import Selection
 from certgap.reporting import load_run
 from tests.evaluation.test_run import run
@@ -37,3 +38,14 @@ def test_the_run_and_its_report_say_so(images, says, classes, capsys):
     assert len({record.label for record in records}) == classes
     assert says in capsys.readouterr().err and says in load_run("run").alerts[0]
     assert not run("named", data=dataset(1000), indices=range(0, 1000, 10), attacks={}).summary["notes"]
+
+
+@pytest.mark.parametrize(("size", "images"), [(1000, 8), (500, 20)])
+def test_a_few_images_of_few_classes_are_remarked_on(size, images):
+    assert "only 2 of the classes" in chosen(torch.arange(size) % 10, images).notes[0]
+
+
+def test_one_hot_labels_are_read_and_soft_ones_refused():
+    assert chosen(torch.eye(3).bool(), 3).read([2, 0])[1].tolist() == [2, 0]
+    with pytest.raises(InputError, match="one whole number"):
+        chosen(torch.full((3, 2), 0.5), 3).read([0])
