@@ -24,7 +24,6 @@ from torch.utils.data import (
 )
 
 from certgap.attacks import Attack
-from certgap.callbacks import slurm
 from certgap.callbacks.mailbox import Mailbox
 from certgap.callbacks.tensorboard import log_figures, scalars
 from certgap.certification import Certifier, Smoothing
@@ -36,7 +35,7 @@ from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import with_norm
 from certgap.evaluation.signals import TERMINATED
 from certgap.execution.modes import eval_mode
-from certgap.lightning_modules import CertifiedModule
+from certgap.lightning_modules import CertifiedModule, slurm
 from certgap.networks.weights import check_intact
 from certgap.reporting import console_summary, load_run, write_report
 
@@ -93,6 +92,7 @@ class CertifyAttackCallback(Callback):
             raise InputError("two CertifyAttackCallbacks would log under the same names: give each its own Trainer")
         if trainer.precision in ("16-true", "bf16-true"):
             raise InputError(f"precision {trainer.precision} would round the weights: test with 32-true")
+        slurm.guard_weights(trainer)
         self._undo.enter_context(slurm.without_requeue_checkpoints(trainer))
         # Lightning's own loop draws a seed for the loader, and after an error leaves the module in eval mode.
         self._undo.enter_context(borrowed_generators(torch.device("cpu")))
@@ -113,7 +113,6 @@ class CertifyAttackCallback(Callback):
         self._undo.close()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        slurm.check_asked_for(trainer)
         if trainer.ckpt_path:
             check_intact(trainer.ckpt_path)
         loader = _test_loader(trainer, pl_module)

@@ -80,13 +80,11 @@ class CertifiedModule(CheckpointedModule, ABC):
         # Lightning remarks on our hook whenever there is a data module, even one that has no such hook.
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule` but")
         self._steps, self._needs_float32 = 0, {}
-        if stage in ("fit", "validate"):  # before the loaders draw the seeds of their workers
-            branch_generators(self.global_rank, self.global_step)
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self._steps = 0  # both again, since a subclass often replaces `setup`
-        branch_generators(self.global_rank, self.global_step)
+        self._steps = 0  # again, since a subclass often replaces `setup`
+        branch_generators(self.trainer)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
@@ -195,12 +193,6 @@ class CertifiedModule(CheckpointedModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_losses()  # or broken weights could replace good ones
         super().on_save_checkpoint(checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        # The loaders start before Lightning restores the step.
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            branch_generators(self.global_rank, checkpoint.get("global_step", 0))
 
 
 def ramp(progress: float, start: float, end: float) -> float:

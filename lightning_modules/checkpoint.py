@@ -2,27 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from certgap.errors import InputError
 from certgap.lightning_modules.trained_on import TrainedOn
+from certgap.networks.weights import read_file
 
 FORMAT = 1
 KEY = "certgap"
 
 
 def describe(
-    module: str, network: dict[str, Any] | None, data: dict[str, Any] | None, unfinished: list[int] | None
+    module: str,
+    network: dict[str, Any] | None,
+    data: dict[str, Any] | None,
+    unfinished: list[int] | None,
+    job: str | None,
 ) -> dict[str, Any]:
-    """The entry. A checkpoint may lack `data` and `unfinished`.
+    """The entry. A checkpoint may lack `data`, `unfinished` and `job`.
 
     Args:
         module: The name of the module's class.
         network: A `Network.spec`, or None for a network of the user's own.
         data: The fields of a `TrainedOn`.
         unfinished: The steps done and planned, or None at the end of a training.
+        job: The id of the SLURM job that writes it.
     """
-    return {"format": FORMAT, "module": module, "network": network, "data": data, "unfinished": unfinished}
+    return {"format": FORMAT, "module": module, "network": network, "data": data, "unfinished": unfinished, "job": job}
 
 
 def trained_on(entry: Mapping[str, Any]) -> TrainedOn | None:
@@ -42,3 +52,15 @@ def description(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
             f"the checkpoint has format version {found}, and this certgap reads up to {FORMAT}: upgrade it"
         )
     return checkpoint[KEY]
+
+
+def read(source: str | Path | IO[bytes], weights_only: bool) -> Mapping[str, Any]:
+    """A checkpoint from a path, a URL or an open file, whose position is kept."""
+    if not isinstance(source, str | Path):
+        start = source.tell()
+        content = torch.load(source, map_location="cpu", weights_only=weights_only)
+        source.seek(start)
+        return content
+    if weights_only and "://" not in str(source):
+        return read_file(source)
+    return TorchCheckpointIO().load_checkpoint(source, weights_only=weights_only)

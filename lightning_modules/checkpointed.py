@@ -1,22 +1,22 @@
 """A module whose checkpoints describe it, and which holds later data to what it was trained on."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, Self
 
-import torch
 from lightning import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
 from certgap.lightning_modules import checkpoint as checkpoints
+from certgap.lightning_modules import slurm
+from certgap.lightning_modules.seeding import join_generators
 from certgap.lightning_modules.trained_on import TrainedOn, class_names
 from certgap.networks import Network
-from certgap.networks.weights import check_fits, read_file
+from certgap.networks.weights import check_fits
 
 
 class CheckpointedModule(LightningModule):
@@ -50,7 +50,7 @@ class CheckpointedModule(LightningModule):
         Give a network of your own class as `network`.
         """
         weights_only = weights_only is not False
-        entry = checkpoints.description(_read(checkpoint_path, weights_only))
+        entry = checkpoints.description(checkpoints.read(checkpoint_path, weights_only))
         parameters = inspect.signature(cls).parameters.values()
         if "network" not in kwargs and any(p.name == "network" or p.kind is p.VAR_POSITIONAL for p in parameters):
             if not entry["network"]:
@@ -70,7 +70,9 @@ class CheckpointedModule(LightningModule):
             self._note_training()
         spec = self.network.spec if type(self.network) is Network else None
         data = asdict(self.trained_on) if self.trained_on else None
-        checkpoint[checkpoints.KEY] = checkpoints.describe(type(self).__name__, spec, data, self._unfinished)
+        checkpoint[checkpoints.KEY] = checkpoints.describe(
+            type(self).__name__, spec, data, self._unfinished, slurm.job()
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = checkpoints.description(checkpoint)
@@ -84,6 +86,7 @@ class CheckpointedModule(LightningModule):
             self._supply(self.trained_on)
 
     def setup(self, stage: str) -> None:
+        slurm.guard_weights(self.trainer)
         self._supply(None if stage == "fit" else self.trained_on)  # a new training may well be on other data
 
     def teardown(self, stage: str) -> None:
@@ -95,6 +98,7 @@ class CheckpointedModule(LightningModule):
 
     def on_train_end(self) -> None:
         self._note_training()
+        join_generators(self.trainer)
 
     def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if batch_idx == 0 and self.trainer.state.fn == "validate":
@@ -150,14 +154,3 @@ class CheckpointedModule(LightningModule):
         if self._unfinished:
             done, planned = self._unfinished
             self.print(f"Warning: these weights are from an unfinished training, at step {done:,} of {planned:,}.")
-
-
-def _read(source: str | Path | IO[bytes], weights_only: bool) -> Mapping[str, Any]:
-    if not isinstance(source, str | Path):
-        start = source.tell()
-        content = torch.load(source, map_location="cpu", weights_only=weights_only)
-        source.seek(start)
-        return content
-    if weights_only and "://" not in str(source):
-        return read_file(source)
-    return TorchCheckpointIO().load_checkpoint(source, weights_only=weights_only)

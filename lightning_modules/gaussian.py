@@ -16,6 +16,8 @@ from certgap.lightning_modules.base import CertifiedModule
 VALIDATION_DRAWS, VALIDATION_ALPHA = 16, 0.05
 #: Each speed-up takes many steps' time to make, so images of further shapes go through the plain network.
 MOST_FAST_SHAPES = 8
+#: Stands for a logit of −∞, whose class would add 0 × ∞ to a loss.
+MASKED_LOGIT = -1e30
 
 
 class GaussianNoiseModule(CertifiedModule):
@@ -59,7 +61,7 @@ class GaussianNoiseModule(CertifiedModule):
     def logits(self, noisy: Tensor) -> Tensor:
         """Float32 logits shaped (copies, images, classes), for inputs shaped as `noise` gives them."""
         forward = self._fast.get(noisy.shape[2:], self.network)
-        return forward(noisy.flatten(0, 1)).float().unflatten(0, noisy.shape[:2])
+        return forward(noisy.flatten(0, 1)).float().reshape(*noisy.shape[:2], -1).clamp(min=MASKED_LOGIT)
 
     def on_train_batch_start(self, batch: list[Tensor], batch_idx: int) -> None:
         self._drop_outdated()

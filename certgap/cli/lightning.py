@@ -14,7 +14,6 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
@@ -200,9 +199,6 @@ class _CLI(LightningCLI):
         self.trainer.fit(**kwargs, weights_only=True)
 
     def validate(self, **kwargs: Any) -> None:
-        left = next(Path(self.trainer.default_root_dir).glob("hpc_ckpt_*.ckpt"), None)
-        if left and SLURMEnvironment.detect() and not self.arguments.checkpoint:
-            raise InputError(f"Lightning would load {left}, left by a SLURM requeue, over the given weights: move it")
         self.trainer.validate(**kwargs, weights_only=True)
 
     def test(self, **kwargs: Any) -> None:

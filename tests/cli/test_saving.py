@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -123,17 +124,28 @@ def test_a_save_that_is_cut_short_leaves_the_one_before(fit, monkeypatch):
     assert step() == STEPS
 
 
-def test_a_requeued_job_goes_on_in_its_checkpoint(fit, refused, common, monkeypatch):
-    for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "0", "SLURM_JOB_NAME": "job"}.items():
+def test_only_the_requeued_job_goes_on_in_its_checkpoint(fit, cli, common, monkeypatch):
+    for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        at_step(patch, 6, lambda trainer: crash(signal.raise_signal(signal.SIGUSR1)))
-        fit("--trainer.max_epochs=3")
-    fit("--trainer.max_epochs=3")
-    assert step() >= 12 and list(LAST.parent.iterdir()) == [LAST]
+
+    def first_step(job, *options, requeue_at=None):
+        steps = []
+        with monkeypatch.context() as patch, pytest.raises(MemoryError) if requeue_at else nullcontext():
+            patch.setenv("SLURM_JOB_ID", job)
+            patch.setattr(GaussianNoiseModule, "on_train_batch_start", lambda own, *_: steps.append(own.global_step))
+            at_step(patch, requeue_at, lambda _: crash(signal.raise_signal(signal.SIGUSR1)))
+            fit("--trainer.max_epochs=3", *options)
+        return steps[0]
+
+    assert first_step("0", requeue_at=6) == first_step("1", requeue_at=9) == 0
+    (ROOT / "hpc_ckpt_3.ckpt").write_bytes(b"cut")
+    assert first_step("0") == 6 and step() >= 12 and list(LAST.parent.iterdir()) == [LAST]
+    assert first_step("1", "--model.sigma=1") == 0 and first_step("1") == 9
+    assert first_step("2", f"--ckpt_path={ROOT / 'hpc_ckpt_1.ckpt'}") == 6
     torch.save(lenet5().state_dict(), "other.pt")
-    assert "hpc_ckpt_1.ckpt" in refused("validate", *common, "--model.network.weights=other.pt")
+    monkeypatch.setattr(GaussianNoiseModule, "on_load_checkpoint", lambda _, content: crash(content))
+    assert "val/acr" in cli("validate", *common, "--model.network.weights=other.pt")
 
 
 @pytest.mark.parametrize("change", ["--model.sigma=1", "--trainer.default_root_dir=elsewhere", "--ckpt_path=last.ckpt"])

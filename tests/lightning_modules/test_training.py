@@ -10,7 +10,7 @@ from lightning import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset, random_split
 
 from certgap.errors import InputError
 from certgap.lightning_modules import ConsistencyModule, GaussianNoiseModule, IBPModule, MACERModule, SmoothAdvModule
@@ -74,6 +74,7 @@ def test_every_method_trains_under_ddp_and_each_rank_draws_its_own_numbers():
     for workers in (0, 1):
         first, second = (set(torch.load(f"drawn-{workers}-{rank}.pt")) for rank in (0, 1))
         assert len(first) == 14 and not first & second
+    assert len(splits := torch.load("splits-0.pt")) == 6 and splits == torch.load("splits-1.pt")
 
 
 def test_normalised_training_data_is_refused():
@@ -125,6 +126,17 @@ def test_labels_that_name_no_class_are_refused_in_any_batch(labels, cause):
     images, good = dataset(4).tensors
     with pytest.raises(InputError, match=cause):
         Trainer(max_epochs=1, **UNSAVED).fit(build(MACERModule), DataLoader([(images, good), (images, labels)], None))
+
+
+@pytest.mark.parametrize("kind", METHODS[:4])
+def test_a_network_may_mask_a_class_and_squeeze_a_batch_of_one(kind):
+    class Masking(nn.Linear):
+        def forward(self, images):
+            return F.pad(super().forward(images.flatten(1)), (0, 1), value=-torch.inf).squeeze()
+
+    loader, module = DataLoader(dataset(9), 8), kind(Masking(16, 2), 0.1)
+    Trainer(max_epochs=2, **UNSAVED).fit(module, loader, loader)
+    assert module.network.weight.isfinite().all()
 
 
 def test_a_data_module_draws_no_warning_about_hooks(recwarn):
@@ -231,7 +243,36 @@ def test_a_resumed_training_draws_new_numbers_and_a_repeated_one_the_same(worker
     assert len(resumed) == len(first) == 14 and not first & resumed
 
 
+class Splitting(GaussianNoiseModule):
+    """Splits its data without a generator, wherever Lightning lets it."""
+
+    def split(self):
+        self.splits.append((part := random_split(dataset(32), [16, 16])[0]).indices)
+        return DataLoader(part, 8)
+
+    train_dataloader = val_dataloader = split
+
+    def setup(self, stage):
+        super().setup(stage)
+        self.split()
+
+
+def splits(ckpt_path=None, **options):
+    module = build(Splitting)
+    module.splits = []
+    (trainer := Trainer(**options, **UNSAVED)).fit(module, ckpt_path=ckpt_path)
+    trainer.save_checkpoint("last.ckpt")
+    module.split()
+    return module.splits
+
+
+def test_a_resumed_training_splits_its_data_as_before():
+    assert splits(max_epochs=1)[:3] == splits("last.ckpt", max_epochs=2)[:3]
+
+
 if __name__ == "__main__":
+    made = splits(max_epochs=2, devices=2, strategy="ddp", reload_dataloaders_every_n_epochs=1)
+    torch.save(made, f"splits-{os.environ['RANK']}.pt")
     for workers in (0, 1):
         drawn = random_numbers(workers, max_epochs=2, devices=2, strategy="ddp")
         torch.save(list(drawn), f"drawn-{workers}-{os.environ['RANK']}.pt")
