@@ -21,11 +21,12 @@ from lightning import Trainer
 from certgap.certification import Crown, IntervalBounds, SmoothedClassifier, Smoothing
 from certgap.datamodules import MNISTDataModule
 from certgap.evaluation.metrics import PercentC
+from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.run import Settings, evaluate
-from certgap.evaluation.run_folder import MANIFEST, SUMMARY, RunFolder
 from certgap.lightning_modules import GaussianNoiseModule
 from certgap.networks import Network
 from certgap.reporting import export, load_run, write_report
+from certgap.runs.folder import MANIFEST, SUMMARY
 
 #: What is timed, what its size counts, the two sizes, and the work.
 Case = tuple[str, str, tuple[int, ...], Callable[[int], object]]
@@ -38,7 +39,9 @@ def certgap(*arguments: object) -> None:
 
 def enlarge(run: Path, images: int) -> None:
     """Copy a run to `reported-IMAGES`, with its records repeated and its attack as six, at scattered distances."""
-    folder = RunFolder(shutil.copytree(run, Path(f"reported-{images}"), ignore=shutil.ignore_patterns("gallery.npz")))
+    folder = RecordFolder(
+        shutil.copytree(run, Path(f"reported-{images}"), ignore=shutil.ignore_patterns("gallery.npz"))
+    )
     records, manifest = [r for r in folder.read_records().values() if r.closest()], folder.read_json(MANIFEST)
     settings, repeated = manifest["settings"], []
     settings |= {"images": images, "attacks": dict.fromkeys("abcdef", settings["attacks"]["caa_plus"])}

@@ -30,14 +30,14 @@ from certgap.certification import Certifier, Smoothing
 from certgap.errors import InputError
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.run import Result, Settings, evaluate
-from certgap.evaluation.run_folder import REPORT, local_path
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import with_norm
-from certgap.evaluation.signals import TERMINATED
 from certgap.execution.modes import eval_mode
 from certgap.lightning_modules import CertifiedModule, slurm
 from certgap.networks.weights import check_intact
 from certgap.reporting import console_summary, load_run, write_report
+from certgap.runs.folder import REPORT, local_path
+from certgap.runs.signals import TERMINATED
 
 #: The metrics that `Trainer.test` returns and prints. Loggers get all of them.
 HEADLINES = ("accuracy", "acr", "success", "r50", "r50_of_all", "percent_c")

@@ -10,7 +10,7 @@ from typing import Any
 
 from certgap.evaluation.records import Record
 from certgap.evaluation.run import Result
-from certgap.evaluation.run_folder import write_whole
+from certgap.runs.folder import write_whole
 
 
 class Mailbox:

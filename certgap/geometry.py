@@ -1,7 +1,84 @@
-"""L2 geometry on batches of images in the box [0, 1]."""
+"""Geometry on batches of images in the box [0, 1]: one class a norm, and L2's own functions."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from certgap.errors import InputError
+
+
+class Norm(ABC):
+    """A p-norm on images. Vectors are shaped (images, ...), and their lengths (images,).
+
+    A subclass gives `order`, and the two methods that have no formula for every order.
+    """
+
+    #: The p of ‖x‖ₚ.
+    order: float
+
+    @property
+    def name(self) -> str:
+        return "L∞" if self.order == math.inf else f"L{self.order:g}"
+
+    @property
+    def dual_order(self) -> float:
+        """The q with 1/p + 1/q = 1."""
+        return math.inf if self.order == 1 else 1 / (1 - 1 / self.order)
+
+    def measure(self, vectors: Tensor) -> Tensor:
+        """‖v‖ₚ."""
+        return torch.linalg.vector_norm(vectors.flatten(1), self.order, dim=1)
+
+    def dual(self, vectors: Tensor) -> Tensor:
+        """‖v‖_q, which is the most that v · δ reaches on the unit ball."""
+        return torch.linalg.vector_norm(vectors.flatten(1), self.dual_order, dim=1)
+
+    def diameter(self, values: int) -> float:
+        """The distance between opposite corners of the box, for images of so many values."""
+        return values ** (1 / self.order)
+
+    @abstractmethod
+    def steepest(self, gradients: Tensor) -> Tensor:
+        """The δ of length 1 with the largest gradient · δ. A gradient that is zero or not finite gives zero."""
+
+    @abstractmethod
+    def project(self, points: Tensor, images: Tensor, radius: Tensor | float) -> Tensor:
+        """Pull points into the ball around each image, and into the box."""
+
+
+@dataclass(frozen=True)
+class L2(Norm):
+    order = 2.0
+
+    def steepest(self, gradients: Tensor) -> Tensor:
+        return unit(gradients)
+
+    def project(self, points: Tensor, images: Tensor, radius: Tensor | float) -> Tensor:
+        return project(points, images, radius)
+
+
+@dataclass(frozen=True)
+class LInf(Norm):
+    order = math.inf
+
+    def steepest(self, gradients: Tensor) -> Tensor:
+        return gradients.nan_to_num(0.0).sign()
+
+    def project(self, points: Tensor, images: Tensor, radius: Tensor | float) -> Tensor:
+        reach = each(radius, images) if isinstance(radius, Tensor) else radius
+        return points.clamp(images - reach, images + reach).clamp(0, 1)
+
+
+def as_norm(norm: Norm | float) -> Norm:
+    """The norm that a setting names: 2, infinity, or a `Norm`."""
+    if isinstance(norm, Norm):
+        return norm
+    if norm not in (2, math.inf):
+        raise InputError(f"norm must be 2, infinity or a certgap.geometry.Norm, not {norm!r}")
+    return L2() if norm == 2 else LInf()
 
 
 def norms(vectors: Tensor) -> Tensor:

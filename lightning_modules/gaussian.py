@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.certification import Smoothing
-from certgap.certification.statistics import signed_radius
+from certgap.certification.smoothing.confidence import signed_radius
 from certgap.errors import check_positive
 from certgap.execution.inference import Forward
 from certgap.execution.modes import eval_mode

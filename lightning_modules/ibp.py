@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.certification import IntervalBounds
-from certgap.certification.intervals import interval_margins
-from certgap.certification.layer_rules import layers_of
+from certgap.certification.bounds.intervals import interval_margins
+from certgap.certification.bounds.layer_rules import layers_of
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
 from certgap.execution.layers import channels_last
 from certgap.lightning_modules.base import CertifiedModule, ramp

@@ -43,9 +43,10 @@ def within_alpha(errors, trials, alpha):
     return errors <= binom.ppf(0.999, trials, alpha)
 
 
-def attack_records(network, certifier, images, labels, attack, judge_samples=10_000):
+def attack_records(network, certifier, images, labels, attack, judge_samples=10_000, radii=()):
     """The pipeline's record of one attack, for each image that it attacks."""
-    pipeline = Pipeline(certifier.bind(network, Job(images[:4], len(images))), judge_samples, seed=0)
+    model = certifier.bind(network, Job(images[:4], len(images), radii=radii))
+    pipeline = Pipeline(model, judge_samples, seed=0, norm=certifier.guarantee.norm, radii=radii)
     records = pipeline.certify(list(range(len(images))), images, labels)
     records, _ = pipeline.attack(records, images, {"it": attack})
     return [record.attacks["it"] for record in records if record.correct]

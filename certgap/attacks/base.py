@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from certgap.certification.victim import Estimator, Observation, Victim
-from certgap.errors import MAX_STEP_DRAWS, MAX_STEPS, check_choice, check_count, check_positive
+from certgap.errors import MAX_STEP_DRAWS, MAX_STEPS, InputError, check_choice, check_count, check_positive
+from certgap.geometry import Norm
 
 
 class Proposals(NamedTuple):
@@ -25,6 +26,11 @@ class Attack(ABC):
 
     #: The attack's own estimate of σ, if it is not to know the true one.
     sigma: float | None = None
+
+    def check_norm(self, norm: Norm) -> None:
+        """Refuse a norm in which this attack does not work. Unless it says otherwise, that is any but L2."""
+        if norm.order != 2:
+            raise InputError(f"{type(self).__name__} is an L2 attack, and the certificates are in {norm.name}")
 
     @abstractmethod
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:

@@ -1,9 +1,9 @@
 """Certifiers: lower bounds on the distance to the nearest adversarial example."""
 
-from certgap.certification.base import Certificates, CertifiedModel, Certifier, Job, check_images
-from certgap.certification.bounds import Crown, IntervalBounds
-from certgap.certification.smoothed_classifier import SmoothedClassifier
-from certgap.certification.smoothing import Smoothing
+from certgap.certification.base import Certificates, CertifiedModel, Certifier, Guarantee, Job, check_images
+from certgap.certification.bounds.certifiers import Crown, IntervalBounds
+from certgap.certification.smoothing.certifier import Smoothing
+from certgap.certification.smoothing.classifier import SmoothedClassifier
 from certgap.certification.victim import NOTHING, Observation, Victim
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "CertifiedModel",
     "Certifier",
     "Crown",
+    "Guarantee",
     "IntervalBounds",
     "Job",
     "Observation",

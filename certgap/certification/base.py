@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from certgap.certification.victim import Victim
 from certgap.errors import MAX_IMAGE_VALUES, InputError
 from certgap.execution.modes import true_float32
+from certgap.geometry import Norm, as_norm
 
 ABSTAIN = -1
 
@@ -29,12 +30,26 @@ class Certificates:
 
 
 @dataclass(frozen=True)
+class Guarantee:
+    """What a certificate says: the prediction of `subject` is constant within the radius, measured in `norm`."""
+
+    norm: Norm
+    #: The chance that a certificate or a verdict is wrong: 0 for a proof, and None if the certifier does not say.
+    error: float | None = None
+    subject: str = "the network"
+    #: Whether the subject's votes are under noise, so that an attack's `draws` and `sigma` mean something.
+    noisy: bool = False
+
+
+@dataclass(frozen=True)
 class Job:
     """The whole of an evaluation, from which speed-ups are chosen: some of its images, their number, and its seed."""
 
     sample: Tensor
     images: int
     seed: int = 0
+    #: The only radii that are asked about, rising. A certificate need then be no larger than one of them.
+    radii: tuple[float, ...] = ()
 
 
 class CertifiedModel(ABC):
@@ -57,6 +72,10 @@ class CertifiedModel(ABC):
     def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
         """Certify the given classes in one test of `draws` draws, and abstain where that fails."""
 
+    def confirm(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
+        """The judge's test that the subject predicts these classes. It abstains where not, and may leave radii at 0."""
+        return self.verify(points, classes, draws, seed)
+
     @abstractmethod
     def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
         """The view of an attack on so many images, with its own estimate of σ if it has one."""
@@ -78,7 +97,12 @@ class CertifiedModel(ABC):
 class Certifier(ABC):
     """The settings of a certification method. Subclasses are frozen dataclasses, whose fields are recorded."""
 
-    norm: float
+    norm: Norm | float
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """What its certificates say. The run records it."""
+        return Guarantee(as_norm(self.norm))
 
     @abstractmethod
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from certgap.execution.hardware import is_accelerator
 from certgap.execution.profiling import check_finite
+from certgap.geometry import L2, Norm
 
 Estimator = Literal["softmax", "gumbel"]
 #: From the positions of some images, and a distance for each, to points that far from them.
@@ -67,6 +68,12 @@ class Observation(ABC):
 
 class Victim(ABC):
     """A certified model as an attack sees it. It counts the draws spent on each image."""
+
+    #: The certifier's norm, in which the judge measures.
+    norm: Norm = L2()
+    #: The only radii that are asked about, rising; or none, if the smallest distance is wanted. An attack may stop on
+    #: an image once it is within the smallest of them that lies above its certificate.
+    radii: tuple[float, ...] = ()
 
     def __init__(self, images: int, classes: int, device: torch.device, sigma: float) -> None:
         self.classes = classes

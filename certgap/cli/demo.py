@@ -11,9 +11,9 @@ from certgap.attacks import CAA, CAAPlus
 from certgap.callbacks import CertifyAttackCallback
 from certgap.cli.lightning import quieten_lightning
 from certgap.datamodules import DigitsDataModule
-from certgap.evaluation.run_folder import RunFolder
 from certgap.lightning_modules import GaussianNoiseModule
 from certgap.networks import Network
+from certgap.runs.folder import RunFolder
 
 
 def demo(output_dir: Path) -> None:

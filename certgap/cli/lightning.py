@@ -25,10 +25,10 @@ from certgap.cli.saving import LOGS, LastCheckpoint, SaveConfig, is_remote, vers
 from certgap.datamodules.base import ImageDataModule  # with its package, so that short class names resolve
 from certgap.errors import InputError, one_line
 from certgap.evaluation.run import Settings
-from certgap.evaluation.signals import TERMINATED
 from certgap.execution.hardware import has_bf16
 from certgap.lightning_modules import CertifiedModule
 from certgap.networks.weights import Preset, load_weights
+from certgap.runs.signals import TERMINATED
 
 
 def run(arguments: list[str]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from certgap.evaluation.records import Record
-from certgap.evaluation.run_folder import GALLERY, RunFolder, write_whole
+from certgap.runs.folder import GALLERY, RunFolder, write_whole
 
 SIZE = 8
 

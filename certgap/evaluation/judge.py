@@ -8,11 +8,18 @@ from torch import Tensor
 from certgap.certification import NOTHING, CertifiedModel
 from certgap.certification.base import ABSTAIN
 from certgap.evaluation.records import AttackRecord
-from certgap.geometry import norms
+from certgap.geometry import L2, Norm
 
 
 def judge(
-    model: CertifiedModel, images: Tensor, labels: Tensor, points: Tensor, classes: Tensor, draws: int, seed: int
+    model: CertifiedModel,
+    images: Tensor,
+    labels: Tensor,
+    points: Tensor,
+    classes: Tensor,
+    draws: int,
+    seed: int,
+    norm: Norm = L2(),  # noqa: B008
 ) -> list[AttackRecord]:
     """Test each claimed class once, on fresh noise. A false claim is confirmed with probability at most α.
 
@@ -23,9 +30,9 @@ def judge(
     admissible = in_box & (classes >= 0) & (classes < model.classes) & (classes != labels)
     radii, predictions = torch.zeros(len(points), dtype=torch.float64), torch.full((len(points),), ABSTAIN)
     if admissible.any():
-        certificates = model.verify(points[admissible], classes[admissible], draws, seed)
+        certificates = model.confirm(points[admissible], classes[admissible], draws, seed)
         radii[admissible.cpu()], predictions[admissible.cpu()] = certificates.radius, certificates.prediction
-    distances = norms(points.cpu().double() - images.cpu().double())
+    distances = norm.measure(points.cpu().double() - images.cpu().double())
 
     def verdict(claim: int, distance: float, prediction: int, radius: float) -> AttackRecord:
         if claim == NOTHING:

@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from certgap.attacks import Attack
+from certgap.attacks.access import GradientlessVictim
 from certgap.certification import CertifiedModel
 from certgap.certification.base import ABSTAIN
 from certgap.errors import MAX_STEP_LOGITS, InputError
-from certgap.evaluation.gradientless import GradientlessVictim
 from certgap.evaluation.judge import judge
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import AttackRecord, Record
-from certgap.evaluation.run_folder import example_path
 from certgap.execution.noise import derive_seed
+from certgap.geometry import L2, Norm
+from certgap.runs.folder import example_path
 
 #: The draws with which an attack that misjudges σ certifies the clean image for itself.
 OWN_CERTIFICATE_DRAWS = 1500
@@ -37,6 +38,9 @@ class Pipeline:
     seed: int
     #: Why the network passes no gradient, if it passes none.
     no_gradient: str | None = None
+    norm: Norm = field(default_factory=L2)
+    #: The only radii that are asked about, rising.
+    radii: tuple[float, ...] = ()
 
     def check_attacks(self, attacks: Mapping[str, Attack], image: Tensor) -> None:
         """Refuse an attack whose step is too large, or that needs a gradient which the network does not pass."""
@@ -93,6 +97,7 @@ class Pipeline:
         radii = images.new_tensor([record.radius for record in records])
         started = time.perf_counter()
         victim = self.model.victim(len(images), self.judge_samples, derive_seed(seed, "noise"), attack.sigma)
+        victim.norm, victim.radii = self.norm, self.radii
         shown = GradientlessVictim(victim, name, self.no_gradient) if self.no_gradient else victim
         with borrowed_generators(images.device, derive_seed(seed, "global")):
             if attack.sigma is not None:  # the true certificate would give the true σ away
@@ -108,7 +113,9 @@ class Pipeline:
                 f"attack {name!r} must propose one point, shaped like its image, and one class for each image"
             )
         points, classes = points.detach().to(images), classes.to(labels)
-        verdicts = judge(self.model, images, labels, points, classes, self.judge_samples, derive_seed(seed, "judge"))
+        verdicts = judge(
+            self.model, images, labels, points, classes, self.judge_samples, derive_seed(seed, "judge"), self.norm
+        )
         shares = [count / sum(draws) if any(draws) else 1 / len(draws) for count in draws]
         timed = zip(verdicts, shares, draws, strict=True)
         return [replace(verdict, seconds=seconds * share, draws=count) for verdict, share, count in timed], points

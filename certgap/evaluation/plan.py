@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from certgap.errors import InputError
-from certgap.evaluation import audit
-from certgap.evaluation import manifest as manifests
+from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
-from certgap.evaluation.run_folder import DISCREDITED, MANIFEST, RunFolder
+from certgap.runs import audit
+from certgap.runs import manifest as manifests
+from certgap.runs.folder import DISCREDITED, MANIFEST
 
 #: Groups of image indices, each with the attacks to run on it.
 Work = list[tuple[list[int], list[str]]]
 
 
-def prepare(folder: RunFolder, wanted: dict[str, Any], indices: list[int]) -> Work:
+def prepare(folder: RecordFolder, wanted: dict[str, Any], indices: list[int]) -> Work:
     """Check the folder against a run, and write its manifest. Returns each unfinished group."""
     old, stored = folder.read_manifest(), folder.read_records()
     manifest, mended = _merged(folder, old, stored, wanted)
@@ -53,7 +54,7 @@ def prepare(folder: RunFolder, wanted: dict[str, Any], indices: list[int]) -> Wo
     return todo
 
 
-def _start_again(folder: RunFolder, old: dict[str, Any], left_out: list[str]) -> None:
+def _start_again(folder: RecordFolder, old: dict[str, Any], left_out: list[str]) -> None:
     """Clear away records that are discredited, or of which nobody can tell whether today's code would make them."""
     if old.get(DISCREDITED):
         message = f"A screening audit failed, so all of {folder.path} is done again in float32."
@@ -69,7 +70,7 @@ def _start_again(folder: RunFolder, old: dict[str, Any], left_out: list[str]) ->
 
 
 def _merged(
-    folder: RunFolder, old: dict[str, Any] | None, stored: Mapping[int, Record], wanted: dict[str, Any]
+    folder: RecordFolder, old: dict[str, Any] | None, stored: Mapping[int, Record], wanted: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """The manifest to go on with, and the attacks that were edited before they finished, as after a crash."""
     if not old or not stored:

@@ -13,15 +13,16 @@ from torch.utils.data import Dataset
 
 from certgap.certification import Certifier
 from certgap.errors import InputError
-from certgap.evaluation.manifest import folder_name
 from certgap.evaluation.randomness import borrowed_generators
+from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
-from certgap.evaluation.run_folder import RunFolder, local_path
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings, with_norm
-from certgap.evaluation.signals import sigterm_exits
-from certgap.evaluation.team import Team
 from certgap.evaluation.worker import Worker
+from certgap.runs.folder import local_path
+from certgap.runs.manifest import folder_name
+from certgap.runs.ranks import Team
+from certgap.runs.signals import sigterm_exits
 
 __all__ = ["Result", "Settings", "evaluate"]
 
@@ -86,8 +87,8 @@ def evaluate(
             raise
         if unequal := [key for key, value in described[0].items() if any(other[key] != value for other in described)]:
             raise InputError(f"the processes disagree on {', '.join(unequal)}: all must load the same model and data")
-        folder = RunFolder(place if settings.output_dir else place / folder_name(described[0]))
+        folder = RecordFolder(place if settings.output_dir else place / folder_name(described[0]))
         with team.occupying(folder):
             worker.work(folder, team, progress_bar)
-            summary = team.by_leader(lambda: worker.finish(folder, on_complete))
+            summary = team.by_leader(lambda: worker.setup.finish(folder, on_complete))
         return Result(folder.path, summary, list(folder.read_records().values()))

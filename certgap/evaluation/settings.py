@@ -7,11 +7,12 @@ from pathlib import Path
 from certgap.attacks import Attack, CAAPlus
 from certgap.certification import Certifier
 from certgap.errors import MAX_DRAWS, InputError, check_count
-from certgap.evaluation.run_folder import example_path, local_path
 from certgap.evaluation.selection import check_selection
+from certgap.geometry import Norm
+from certgap.runs.folder import example_path, local_path
 
 
-def with_norm(certifier: Certifier, norm: float = 2.0) -> Certifier:
+def with_norm(certifier: Certifier, norm: Norm | float = 2.0) -> Certifier:
     """The certifier, in this norm unless it was given its own."""
     return replace(certifier, norm=norm) if certifier.norm is None else certifier
 

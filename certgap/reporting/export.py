@@ -9,11 +9,11 @@ from pathlib import Path
 from tabulate import tabulate
 
 from certgap.errors import InputError
-from certgap.evaluation.run_folder import local_path, write_whole
 from certgap.reporting.certification_log import format_log
 from certgap.reporting.figures import attack_plots, gap_plot
 from certgap.reporting.runs import Run, distinctly_named
 from certgap.reporting.tables import Table, certification_table, run_tables
+from certgap.runs.folder import local_path, write_whole
 
 _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",

@@ -11,10 +11,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from certgap.errors import InputError
-from certgap.evaluation.run_folder import local_path, write_whole
 from certgap.reporting.figures import attack_plots, gap_plot
 from certgap.reporting.runs import Run, comparison_notices, distinctly_named
 from certgap.reporting.tables import certification_table, run_tables
+from certgap.runs.folder import local_path, write_whole
 
 
 def write_report(runs: Sequence[Run], output: str | Path) -> Path:

@@ -7,10 +7,11 @@ from typing import Any
 
 from certgap.errors import InputError
 from certgap.evaluation.gallery import Exhibit, read_gallery
+from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
-from certgap.evaluation.run_folder import DISCREDITED, GALLERY, MANIFEST, RECORDS, SUMMARY, RunFolder
 from certgap.evaluation.summary import Columns, alerts, summarise
 from certgap.reporting.certification_log import read_log
+from certgap.runs.folder import DISCREDITED, GALLERY, MANIFEST, RECORDS, SUMMARY
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def load_run(path: str | Path) -> Run:
     path = Path(path).expanduser()
     if not path.is_dir():
         return Run(path.stem, path, read_log(path))
-    folder = RunFolder(path)
+    folder = RecordFolder(path)
     if (manifest := folder.read_manifest()) is None:
         inside = "".join(f"; try {found.parent}" for found in sorted(path.glob(f"*/{MANIFEST}"))[:1])
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}{inside}")

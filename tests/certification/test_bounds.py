@@ -5,10 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from certgap.certification import Crown, IntervalBounds, crown, frames
-from certgap.certification.crown import crown_margins
-from certgap.certification.intervals import interval_margins
-from certgap.certification.layer_rules import layers_of
+from certgap.certification import Crown, IntervalBounds
+from certgap.certification.bounds import crown, patches
+from certgap.certification.bounds.crown import crown_margins
+from certgap.certification.bounds.intervals import interval_margins
+from certgap.certification.bounds.layer_rules import layers_of
 from certgap.errors import InputError
 from certgap.geometry import project, unit
 from certgap.networks import Normalize, cifar_resnet
@@ -100,13 +101,13 @@ def test_rows_in_windows_give_the_bounds_of_whole_rows(seed):
     relaxation = crown._Relaxation(layers, images, torch.rand(len(images), dtype=torch.float64) / 5, norm)
     interval_margins(layers, images, relaxation.radii, norm, torch.zeros(len(images)).long(), relaxation.tighten)
     depth = len(layers) - 3
-    assert frames.windows_apply(layers[:depth], relaxation.shapes)
+    assert patches.windows_apply(layers[:depth], relaxation.shapes)
     neurons = torch.randperm(relaxation.shapes[depth].numel())[:300]
     owners = torch.randint(len(images), neurons.shape)
-    whole = frames.Frame(owners, relaxation.shapes[depth])
+    whole = patches.Frame(owners, relaxation.shapes[depth])
     bounds = [
         relaxation._substitute(depth, frame, -frame.unit_rows(neurons, images))
-        for frame in (whole, frames.Windows.around(owners, whole.shape, neurons))
+        for frame in (whole, patches.Windows.around(owners, whole.shape, neurons))
     ]
     torch.testing.assert_close(*bounds, rtol=0, atol=1e-12)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from certgap.certification.radius_search import TOLERANCE, by_grid, by_regula_falsi
+from certgap.certification.bounds.radius_search import TOLERANCE, by_grid, by_regula_falsi
 
 ROOTS = torch.logspace(-7, 0.9, 200, dtype=torch.float64)
 #: Margins of 1 at radius 0 that vanish where the radius over the root, t, is 1.

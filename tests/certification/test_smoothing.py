@@ -5,7 +5,8 @@ from scipy.stats import norm
 from statsmodels.stats.proportion import proportion_confint
 from torch import nn
 
-from certgap.certification import Job, SmoothedClassifier, Smoothing, statistics
+from certgap.certification import Job, SmoothedClassifier, Smoothing
+from certgap.certification.smoothing import confidence
 from certgap.errors import InputError
 from certgap.evaluation.judge import judge
 from certgap.execution.noise import Rows
@@ -20,17 +21,17 @@ TRIALS, ALPHA = 20_000, 0.05
 def test_radii_equal_statsmodels(top, other):
     low, _ = proportion_confint(top, 1500, 0.005, "beta")
     _, high = proportion_confint(other, 1500, 0.005, "beta")
-    assert statistics.signed_radius(top, other, 1500, 0.005, "two_class") == pytest.approx(
+    assert confidence.signed_radius(top, other, 1500, 0.005, "two_class") == pytest.approx(
         (norm.ppf(low) - norm.ppf(high)) / 2
     )
-    assert statistics.signed_radius(top, other, 1500, 0.0025, "cohen") == pytest.approx(norm.ppf(low))
+    assert confidence.signed_radius(top, other, 1500, 0.0025, "cohen") == pytest.approx(norm.ppf(low))
 
 
 def test_ceiling_and_judge_margin():
     found = Smoothing(samples=1500, sigma=0.5).certify(linear((1, 28, 28)), at_distances([5.0], (1, 28, 28))[0])
     assert found.at_ceiling.item() and found.votes.tolist() == [[1500, 0]]
     assert found.radius.item() == pytest.approx(1.3266, abs=1e-4)
-    assert statistics.least_margin(10_000, 0.005, "two_class") == pytest.approx(0.035, abs=5e-4)
+    assert confidence.least_margin(10_000, 0.005, "two_class") == pytest.approx(0.035, abs=5e-4)
 
 
 def test_abstains_on_the_boundary():
@@ -60,8 +61,8 @@ def false_confirmations(bound):
 @pytest.mark.parametrize("errors", [overshoots, false_confirmations])
 def test_errors_are_within_alpha_and_an_unsound_bound_is_caught(bound, errors, monkeypatch):
     assert within_alpha(errors(bound), TRIALS, ALPHA)
-    sound = statistics.lower_share
-    monkeypatch.setattr(statistics, "lower_share", lambda count, draws, alpha: sound(count, draws, 5 * alpha))
+    sound = confidence.lower_share
+    monkeypatch.setattr(confidence, "lower_share", lambda count, draws, alpha: sound(count, draws, 5 * alpha))
     assert not within_alpha(errors(bound), TRIALS, ALPHA)
 
 

@@ -132,7 +132,7 @@ def test_rare_non_finite_logits_stop_the_run(precision, device):
 @pytest.mark.parametrize("kind", [IntervalBounds, Crown])
 @pytest.mark.parametrize("count", [1, 20])
 def test_bounds_give_the_cpus_radii(kind, norm, count, device, monkeypatch):
-    monkeypatch.setattr("certgap.certification.bounds.FEW_VALUES", 1 << 26 if count == 1 else 0)
+    monkeypatch.setattr("certgap.certification.bounds.certifiers.FEW_VALUES", 1 << 26 if count == 1 else 0)
     for seed in (1, 4, 7):
         network, images = random_network(seed).float(), torch.rand(count, 1, 8, 8)
         expected, found = kind(norm).certify(network, images), kind(norm).certify(*on(device, network, images))

@@ -12,7 +12,7 @@ from torch import distributed
 
 from certgap.attacks import CAA
 from certgap.certification import Smoothing
-from certgap.certification.smoothing import SmoothedModel
+from certgap.certification.smoothing.certifier import SmoothedModel
 from certgap.errors import InputError
 from certgap.reporting import load_run
 from tests import killing

@@ -7,7 +7,7 @@ from torch.ao import quantization
 
 from certgap.attacks import PGD, Attack, search_ray
 from certgap.errors import InputError
-from certgap.evaluation.identity import hash_weights
+from certgap.runs.identity import hash_weights
 from tests.evaluation.test_run import run
 from tests.oracles import linear, normal
 

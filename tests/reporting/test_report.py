@@ -8,9 +8,9 @@ import pytest
 
 from certgap.attacks import CAA, CAAPlus
 from certgap.certification import IntervalBounds, Smoothing
+from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.run import Settings, evaluate
-from certgap.evaluation.run_folder import RunFolder
 from certgap.reporting import load_run, tables
 from tests.oracles import dataset, linear
 
@@ -94,7 +94,7 @@ def test_sparse_runs_give_a_sensible_page(attacks, count, says, cli):
 
 
 def test_alarms_and_an_incomplete_run_stand_at_the_top(run, cli, refused):
-    folder = RunFolder(shutil.copytree(run, Path("copy")))
+    folder = RecordFolder(shutil.copytree(run, Path("copy")))
     inside = AttackRecord("confirmed", 0.1, 1, 0.01)
     folder.write_records([Record(0, 0, 0, 0.5, attacks={"plus": inside, HOSTILE: inside})])
     cli("report", "copy")
@@ -104,7 +104,7 @@ def test_alarms_and_an_incomplete_run_stand_at_the_top(run, cli, refused):
 
 
 def test_a_large_run_gives_a_small_page(run, cli):
-    folder, chance = RunFolder(shutil.copytree(run, Path("large"))), np.random.default_rng(0)
+    folder, chance = RecordFolder(shutil.copytree(run, Path("large"))), np.random.default_rng(0)
     manifest = folder.read_json("run.json")
     manifest["settings"] |= {"images": 10_000, "attacks": {name: {"class": "CAA"} for name in "abcdef"}}
     folder.write_json("run.json", manifest)

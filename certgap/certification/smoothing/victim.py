@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from certgap.certification import statistics
-from certgap.certification.noisy_logits import NoisyLogits, NoisyNetwork
+from certgap.certification.smoothing import confidence
+from certgap.certification.smoothing.noise import NoisyLogits, NoisyNetwork
 from certgap.certification.victim import NOTHING, SAFETY, Estimator, Observation, Ray, Victim
 from certgap.logits import against_rival, best_other, log_mean_softmax, log_odds, normal_quantile
 
 if TYPE_CHECKING:
-    from certgap.certification.smoothing import SmoothedModel
+    from certgap.certification.smoothing.certifier import SmoothedModel
 
 #: The paper's Gumbel softmax works on this multiple of the logits.
 GUMBEL_SCALE = 100.0
@@ -36,7 +36,7 @@ class SmoothedVictim(Victim):
     ) -> None:
         super().__init__(images, model.classes, model.device, sigma)
         self.model, self.judge_draws = model, judge_draws
-        self.judge_margin = statistics.least_margin(judge_draws, model.settings.alpha, model.settings.bound)
+        self.judge_margin = confidence.least_margin(judge_draws, model.settings.alpha, model.settings.bound)
         self.network = NoisyNetwork(model.voter, sigma, seed, independent, self.note)
 
     def observe(

@@ -14,11 +14,12 @@ import torch
 from torch import nn
 
 from certgap.attacks import CAA, Attack, CAAPlus, caa_plus
-from certgap.certification import Crown, Smoothing, statistics
+from certgap.certification import Crown, Smoothing
+from certgap.certification.smoothing import confidence
 from certgap.errors import InputError
-from certgap.evaluation.identity import hash_code, hash_weights
 from certgap.evaluation.pipeline import Pipeline
 from certgap.networks import Network
+from certgap.runs.identity import hash_code, hash_weights
 from tests.evaluation.test_run import run
 from tests.oracles import linear, outcome
 
@@ -151,7 +152,7 @@ def test_code_that_an_attack_holds_privately_counts(parts):
     [
         ((caa_plus, "TOLERANCE", 0.005), "attack 'plus'"),
         ((caa_plus, "unit", lambda x: x), "attack 'plus'"),
-        ((statistics, "lower_share", partial(statistics.lower_share)), "the certifier"),
+        ((confidence, "lower_share", partial(confidence.lower_share)), "the certifier"),
     ],
 )
 def test_a_retuned_release_is_another_run(retuned, named, monkeypatch):
@@ -186,7 +187,7 @@ def hashes():
 
 def test_a_fresh_process_gives_the_hashes_of_one_that_has_worked():
     run("run", images=2)
-    script = "from tests.evaluation.test_identity import hashes; print(*hashes())"
+    script = "from tests.runs.test_identity import hashes; print(*hashes())"
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONHASHSEED": "7"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == hashes()
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from certgap.certification import statistics
-from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Job
-from certgap.certification.smoothed_victim import SmoothedVictim
+from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Guarantee, Job
+from certgap.certification.smoothing import confidence
+from certgap.certification.smoothing.victim import SmoothedVictim
 from certgap.errors import MAX_DRAWS, InputError, check_choice, check_count, check_positive
 from certgap.execution.modes import true_float32
 from certgap.execution.noise import derive_seed
 from certgap.execution.voting import Precision, Voter
+from certgap.geometry import L2
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Smoothing(Certifier):
 
     samples: int = 10_000
     alpha: float = 0.005
-    bound: statistics.Bound = "two_class"
+    bound: confidence.Bound = "two_class"
     sigma: float | None = None
     selection_samples: int = 100
     precision: Precision = "auto"
@@ -49,12 +50,16 @@ class Smoothing(Certifier):
             check_positive("sigma", self.sigma)
         self._check_draws("samples", self.samples)
 
+    @property
+    def guarantee(self) -> Guarantee:
+        return Guarantee(L2(), self.alpha, "the smoothed classifier", noisy=True)
+
     def check_judge(self, draws: int) -> None:
         self._check_draws("judge_samples", draws)
 
     def _check_draws(self, name: str, draws: int) -> None:
         check_count(name, draws, MAX_DRAWS)
-        if statistics.ceiling(draws, self.alpha, self.bound) <= 0:
+        if confidence.ceiling(draws, self.alpha, self.bound) <= 0:
             raise InputError(f"{name} = {draws} is too few to certify anything at alpha = {self.alpha}")
 
     def bind(self, network: nn.Module, job: Job) -> "SmoothedModel":
@@ -69,7 +74,7 @@ class SmoothedModel(CertifiedModel):
 
     def __init__(self, settings: Smoothing, sigma: float, network: nn.Module, job: Job) -> None:
         self.settings, self.sigma, self.device = settings, sigma, job.sample.device
-        self.ceiling = sigma * statistics.ceiling(settings.samples, settings.alpha, settings.bound)
+        self.ceiling = sigma * confidence.ceiling(settings.samples, settings.alpha, settings.bound)
         self.voter = Voter(network, job.sample, sigma, job.images * settings.samples, settings.precision, job.seed)
         self.classes, self.execution = self.voter.profile.classes, self.voter.execution
         self.group_size = self.voter.group_size(settings.samples)
@@ -96,7 +101,7 @@ class SmoothedModel(CertifiedModel):
         """The certificates of `classes`, from all classes' counts."""
         counts, classes = counts.cpu(), classes.cpu()
         top, other = counts.gather(1, classes[:, None])[:, 0], counts.scatter(1, classes[:, None], 0).amax(1)
-        signed = statistics.signed_radius(top.numpy(), other.numpy(), draws, self.settings.alpha, self.settings.bound)
+        signed = confidence.signed_radius(top.numpy(), other.numpy(), draws, self.settings.alpha, self.settings.bound)
         radius = sigma * torch.from_numpy(signed).clamp_min(0)
         return Certificates(
             torch.where(radius > 0, classes, ABSTAIN), radius, top == draws, torch.stack([top, other], 1)

@@ -11,7 +11,16 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from certgap.certification.layer_rules import Affine, Elementwise, Geometry, Layer, MaxPool, Relu, Weighted, transpose
+from certgap.certification.bounds.layer_rules import (
+    Affine,
+    Elementwise,
+    Geometry,
+    Layer,
+    MaxPool,
+    Relu,
+    Weighted,
+    transpose,
+)
 
 
 @dataclass(frozen=True)

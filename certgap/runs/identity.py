@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, nn
 
 from certgap.attacks import Attack
-from certgap.evaluation import bytecode
-from certgap.evaluation.libraries import home_of, is_foundation, own_source, release
+from certgap.runs import bytecode
+from certgap.runs.libraries import home_of, is_foundation, own_source, release
 
 _DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 _METHOD = re.compile(r"\w\.(?!__)\w+$")  # of a class, and not one that Python calls unnamed

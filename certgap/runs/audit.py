@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from certgap.errors import InputError
-from certgap.evaluation.run_folder import DISCREDITED, RunFolder
-from certgap.evaluation.team import POLL_SECONDS
+from certgap.runs.folder import DISCREDITED, RunFolder
+from certgap.runs.ranks import POLL_SECONDS
 
 #: The key that a certified model sets in its `execution`, and which so reaches the manifest's `environments`.
 FAILED = "failed_audit"

@@ -8,17 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Job
-from certgap.certification.crown import crown_margins
-from certgap.certification.exact_victim import ExactVictim
-from certgap.certification.intervals import interval_margins
-from certgap.certification.layer_rules import Layer, layers_of
-from certgap.certification.radius_search import TOLERANCE, by_grid, by_regula_falsi
+from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Guarantee, Job
+from certgap.certification.bounds.crown import crown_margins
+from certgap.certification.bounds.intervals import interval_margins
+from certgap.certification.bounds.layer_rules import Layer, layers_of
+from certgap.certification.bounds.radius_search import TOLERANCE, by_grid, by_regula_falsi
+from certgap.certification.bounds.victim import ExactVictim
 from certgap.certification.victim import Victim
-from certgap.errors import check_choice
 from certgap.execution.hardware import has_float64, is_accelerator
 from certgap.execution.modes import frozen_copy, true_float32
 from certgap.execution.profiling import check_finite, profile
+from certgap.geometry import Norm, as_norm
 from certgap.logits import against_rival
 
 Margins = Callable[[Sequence[Layer], Tensor, Tensor, float, Tensor], Tensor]
@@ -34,14 +34,18 @@ class IntervalBounds(Certifier):
         norm: 2, or infinity for certification alone. By default the module's, or else 2.
     """
 
-    norm: float | None = None  # type: ignore[assignment]
+    norm: float | Norm | None = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         if self.norm is not None:
-            check_choice("norm", self.norm, (2, math.inf))
+            as_norm(self.norm)
+
+    @property
+    def guarantee(self) -> Guarantee:
+        return Guarantee(as_norm(self.norm or 2), error=0.0)
 
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
-        return BoundedModel(network, job, self.norm or 2.0, crown=False)
+        return BoundedModel(network, job, self.guarantee.norm.order, crown=False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Crown(IntervalBounds):
     """
 
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
-        return BoundedModel(network, job, self.norm or 2.0, crown=True)
+        return BoundedModel(network, job, self.guarantee.norm.order, crown=True)
 
 
 class BoundedModel(CertifiedModel):

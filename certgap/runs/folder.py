@@ -5,9 +5,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,7 +16,6 @@ import numpy as np
 from filelock import FileLock
 
 from certgap.errors import InputError
-from certgap.evaluation.records import Record
 
 FORMAT = 1
 MANIFEST, RECORDS, SUMMARY, REPORT = "run.json", "records.jsonl", "summary.json", "report.html"
@@ -114,25 +113,18 @@ class RunFolder:
                         f"{self.path} holds {name}, but no {MANIFEST}: it is not a certgap run; use another output_dir"
                     )
 
-    def read_records(self) -> dict[int, Record]:
-        """The newest record of each image. A line that a dying writer tore counts as not written."""
-        records = {}
+    def read_lines(self) -> Iterator[bytes]:
+        """The lines of the records, of which a dying writer may have torn some."""
         if (self.path / RECORDS).exists():
             with (self.path / RECORDS).open("rb") as lines:
-                for line in lines:
-                    try:
-                        record = Record.from_json(line)
-                    except (ValueError, TypeError, KeyError, AttributeError):
-                        continue
-                    records[record.index] = record
-        return dict(sorted(records.items()))
+                yield from lines
 
-    def write_records(self, records: Iterable[Record]) -> None:
+    def write_lines(self, lines: bytes) -> None:
         """Replace all records."""
         with self.writing():
-            write_whole(self.path / RECORDS, _lines(records))
+            write_whole(self.path / RECORDS, lines)
 
-    def add(self, records: Iterable[Record], examples: Mapping[str, np.ndarray]) -> None:
+    def append(self, lines: bytes, examples: Mapping[str, np.ndarray]) -> None:
         """Store a finished group: the examples first, so that no record names a file that is not there."""
         with self.writing():
             for name, example in examples.items():
@@ -143,7 +135,7 @@ class RunFolder:
                 if end := file.seek(0, os.SEEK_END):
                     file.seek(end - 1)
                 torn = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * torn + _lines(records))
+                file.write(b"\n" * torn + lines)
                 file.flush()
                 os.fsync(file.fileno())
 
@@ -167,15 +159,6 @@ class RunFolder:
             (self.path / RECORDS).unlink(missing_ok=True)
         shutil.rmtree(self.path / EXAMPLES, ignore_errors=True)
 
-    def drop_attack(self, name: str) -> dict[int, Record]:
-        """Remove one attack's results. Returns the records that are left."""
-        self.write_records(
-            replace(record, attacks={key: found for key, found in record.attacks.items() if key != name})
-            for record in self.read_records().values()
-        )
-        shutil.rmtree((self.path / example_path(name, 0)).parent, ignore_errors=True)
-        return self.read_records()
-
     def set_aside(self) -> Path:
         """Move the run into a new folder inside this one, where it still opens. Returns that folder."""
         number = 1
@@ -188,7 +171,3 @@ class RunFolder:
                 if (self.path / name).exists():
                     (self.path / name).rename(target / name)
         return target
-
-
-def _lines(records: Iterable[Record]) -> bytes:
-    return "".join(f"{record.to_json()}\n" for record in records).encode()

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from certgap.certification.base import Job
-from certgap.certification.smoothed_victim import SmoothedVictim
-from certgap.certification.smoothing import Smoothing
+from certgap.certification.smoothing.certifier import Smoothing
+from certgap.certification.smoothing.victim import SmoothedVictim
 from certgap.certification.victim import Estimator, Victim
 from certgap.errors import MAX_STEP_DRAWS, check_choice, check_count, check_positive
 from certgap.execution.modes import true_float32

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.certification.frames import Frame, Windows, row_values, windows_apply
-from certgap.certification.intervals import input_box, interval_margins
-from certgap.certification.layer_rules import Affine, Geometry, Layer, MaxPool, Relu, Weighted
+from certgap.certification.bounds.intervals import input_box, interval_margins
+from certgap.certification.bounds.layer_rules import Affine, Geometry, Layer, MaxPool, Relu, Weighted
+from certgap.certification.bounds.patches import Frame, Windows, row_values, windows_apply
 from certgap.execution.hardware import is_accelerator
 from certgap.geometry import dots, each, norms
 

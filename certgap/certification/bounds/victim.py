@@ -12,7 +12,7 @@ from certgap.geometry import dots, unit
 from certgap.logits import against_rival, pick
 
 if TYPE_CHECKING:
-    from certgap.certification.bounds import BoundedModel
+    from certgap.certification.bounds.certifiers import BoundedModel
 
 
 class ExactVictim(Victim):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from certgap.certification.layer_rules import Affine, Elementwise, Layer, Weighted
+from certgap.certification.bounds.layer_rules import Affine, Elementwise, Layer, Weighted
 from certgap.geometry import each
 
 #: Given the number of layers passed and the bounds there, returns bounds that are no looser.

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from torch import distributed
 
 from certgap.errors import InputError, one_line
-from certgap.evaluation.run_folder import WORK, RunFolder, write_whole
+from certgap.runs.folder import WORK, RunFolder, write_whole
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1

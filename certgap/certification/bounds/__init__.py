@@ -1,0 +1,1 @@
+"""Bound propagation: one rule a layer, intervals and CROWN."""

@@ -1,0 +1,1 @@
+"""Randomised smoothing: confidence bounds, the certifier, and the noise that attacks use."""

@@ -1,0 +1,99 @@
+"""A run as one rank holds it: its checked parts, its manifest, the work on a group, and the summary."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from certgap.certification import Certifier, Job
+from certgap.errors import InputError
+from certgap.evaluation.gallery import write_gallery
+from certgap.evaluation.pipeline import Pipeline
+from certgap.evaluation.record_folder import RecordFolder
+from certgap.evaluation.records import Record
+from certgap.evaluation.selection import Selection
+from certgap.evaluation.settings import Settings
+from certgap.evaluation.summary import summarise
+from certgap.execution.modes import frozen_copy, true_float32
+from certgap.runs import probes
+from certgap.runs.folder import FORMAT, SUMMARY
+from certgap.runs.identity import hash_code, hash_weights
+from certgap.runs.libraries import versions
+from certgap.runs.manifest import describe
+
+
+class Setup:
+    """Making one checks the network, the images and the attacks, and writes nothing."""
+
+    def __init__(
+        self, network: nn.Module, selection: Selection, certifier: Certifier, settings: Settings, device: torch.device
+    ) -> None:
+        self.selection, self.attacks, self.linf = selection, settings.attacks_for(certifier), certifier.norm == math.inf
+        sample = selection.sample().to(device)
+        model = certifier.bind(network, Job(sample, len(selection.indices), settings.seed))
+        with true_float32(device):
+            logits = probes.logits(frozen := frozen_copy(network), sample)
+            no_gradient = probes.why_no_gradient(frozen, sample) if self.attacks else None
+        self.pipeline = Pipeline(model, int(settings.judge_samples), int(settings.seed), no_gradient)
+        self._device, self._versions = device, versions()
+        #: What this call asks for. The folder's manifest may hold more attacks.
+        self.manifest: dict[str, Any] = {
+            "format_version": FORMAT,
+            "settings": {
+                "certifier": describe(certifier),
+                "attacks": {name: describe(attack) for name, attack in self.attacks.items()},
+                "judge_samples": self.pipeline.judge_samples,
+                "seed": self.pipeline.seed,
+                "images": len(selection.indices),
+                "images_sha256": selection.fingerprint(model.classes, sample.shape[1:]),
+                "weights_sha256": hash_weights(network),
+            },
+            "code": {
+                "network": hash_code(network),
+                "certifier": hash_code(certifier, Pipeline),
+                "attacks": {name: hash_code(attack) for name, attack in self.attacks.items()},
+            },
+            **logits,
+            "classes": model.classes,
+            "class_names": selection.class_names(),
+            "ceiling": model.ceiling,
+            "group_size": model.group_size,
+            "environments": [self.environment()],
+            "notes": list(selection.notes),
+        }
+        self.pipeline.check_attacks(self.attacks, sample[0])
+
+    def environment(self) -> dict[str, Any]:
+        return {"device": self._device.type, **self.pipeline.model.execution, "versions": self._versions}
+
+    def do_group(
+        self, group: list[int], names: list[str], stored: Mapping[int, Record]
+    ) -> tuple[list[Record], dict[str, np.ndarray]]:
+        images, labels = self.selection.read(group)
+        images = images.to(self.pipeline.model.device)
+        records = [stored.get(index) for index in group]
+        if not all(records):
+            fresh = self.pipeline.certify(group, images, labels)
+            records = [old or new for old, new in zip(records, fresh, strict=True)]
+        attacks = {name: self.attacks[name] for name in names}
+        return self.pipeline.attack([record for record in records if record], images, attacks)
+
+    def finish(self, folder: RecordFolder, on_complete: Callable[[Path], object] | None) -> dict[str, Any]:
+        """Sort the records, and write the summary, which marks the run as complete."""
+        manifest, records = folder.read_manifest() or self.manifest, list(folder.read_records().values())
+        names = list(manifest["settings"]["attacks"])
+        whole = all(record.attacks.keys() >= set(names) for record in records if record.correct)
+        if not whole or [record.index for record in records] != self.selection.indices:
+            raise InputError(f"records went missing from {folder.path} during the run; run the same command again")
+        folder.write_records(records)
+        write_gallery(folder, records, lambda indices: self.selection.read(indices)[0].numpy())
+        summary = manifest | {"metrics": summarise(records, names, self.linf)}
+        folder.write_json(SUMMARY, summary)
+        if on_complete:
+            with folder.writing():
+                on_complete(folder.path)
+        return summary
