@@ -12,6 +12,7 @@ from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.layer_rules import layers_of
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
 from certgap.execution.layers import channels_last
+from certgap.geometry import as_norm
 from certgap.lightning_modules.base import CertifiedModule, ramp
 from certgap.lightning_modules.pruning import masks_applied
 
@@ -83,4 +84,4 @@ class IBPModule(CertifiedModule):
         # Half-widths are small differences of large numbers, which half precision would lose.
         with torch.autocast(self.device.type, enabled=False), masks_applied(self.network):
             radii = images.new_full((len(images),), epsilon)
-            return interval_margins(layers_of(self.network), images, radii, self.norm, labels)
+            return interval_margins(layers_of(self.network), images, radii, as_norm(self.norm), labels)

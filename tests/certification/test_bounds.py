@@ -5,17 +5,18 @@ import pytest
 import torch
 from torch import nn
 
-from certgap.certification import Crown, IntervalBounds
-from certgap.certification.bounds import crown, patches
+from certgap.certification import Crown, IntervalBounds, Job
+from certgap.certification.bounds import certifiers, crown, patches
 from certgap.certification.bounds.crown import crown_margins
 from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.layer_rules import layers_of
 from certgap.errors import InputError
-from certgap.geometry import project, unit
+from certgap.geometry import L2, LInf
 from certgap.networks import Normalize, cifar_resnet
+from tests.norms import L1
 from tests.oracles import at_distances, linear
 
-NORMS = [2, math.inf]
+NORMS = [L2(), LInf(), L1()]
 
 
 def random_network(seed):
@@ -53,7 +54,7 @@ def random_network(seed):
     return network
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", NORMS, ids=lambda norm: norm.name)
 @pytest.mark.parametrize("seed", range(30))
 def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
     network, radius = random_network(seed), [0.01, 0.05, 0.3][seed % 3]
@@ -67,10 +68,7 @@ def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
     step = torch.randn_like(origins)
     points = origins
     for _ in range(12):
-        if norm == 2:
-            points = project(points + radius * unit(step), origins, radius)
-        else:
-            points = (points + radius * step.sign()).clamp(origins - radius, origins + radius).clamp(0, 1)
+        points = norm.project(points + radius * norm.steepest(step), origins, radius)
         logits = network(points.requires_grad_())
         margins = logits.gather(1, classes[owners, None]) - logits
         assert (margins >= tight[owners] - 1e-9).all()
@@ -95,19 +93,19 @@ def random_convolutions(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_rows_in_windows_give_the_bounds_of_whole_rows(seed):
+def test_rows_in_patches_give_the_bounds_of_whole_rows(seed):
     layers, norm = layers_of(random_convolutions(seed)), NORMS[seed % 2]
     images = torch.rand(1 + seed % 3, 1, 40, 34, dtype=torch.float64)
     relaxation = crown._Relaxation(layers, images, torch.rand(len(images), dtype=torch.float64) / 5, norm)
     interval_margins(layers, images, relaxation.radii, norm, torch.zeros(len(images)).long(), relaxation.tighten)
     depth = len(layers) - 3
-    assert patches.windows_apply(layers[:depth], relaxation.shapes)
+    assert patches.patches_apply(layers[:depth], relaxation.shapes)
     neurons = torch.randperm(relaxation.shapes[depth].numel())[:300]
     owners = torch.randint(len(images), neurons.shape)
-    whole = patches.Frame(owners, relaxation.shapes[depth])
+    whole = patches.Layout(owners, relaxation.shapes[depth])
     bounds = [
-        relaxation._substitute(depth, frame, -frame.unit_rows(neurons, images))
-        for frame in (whole, patches.Windows.around(owners, whole.shape, neurons))
+        relaxation._substitute(depth, layout, -layout.unit_rows(neurons, images))
+        for layout in (whole, patches.Patches.around(owners, whole.shape, neurons))
     ]
     torch.testing.assert_close(*bounds, rtol=0, atol=1e-12)
 
@@ -131,6 +129,27 @@ def test_a_linear_network_gets_its_true_radius(certifier):
     assert torch.equal(found.prediction, labels)
     assert found.radius.tolist() == pytest.approx([0.4, 0.01, 1e-5], rel=5e-4, abs=2e-7)
     assert certifier(math.inf).certify(linear(), images).radius[0] == pytest.approx(0.1, rel=5e-4)
+    assert certifier(L1()).certify(linear(), images).radius[0] == pytest.approx(1.6, rel=5e-4)
+
+
+@pytest.mark.parametrize("certifier", [IntervalBounds, Crown])
+def test_asked_radii_are_decided_as_a_search_decides_them(certifier, monkeypatch):
+    network, images = random_network(4).float(), torch.rand(12, 1, 8, 8)
+    full = certifier(math.inf).certify(network, images)
+    ranked = full.radius.sort().values
+    asked = tuple(float(ranked[rank : rank + 2].mean()) for rank in (2, 5, 9))
+    tried, bound = set(), certifiers.interval_margins
+    monkeypatch.setattr(certifiers, "interval_margins", lambda *a: tried.update(a[2].tolist()) or bound(*a))
+    found = certifier(math.inf).bind(network, Job(images[:4], 12, radii=asked)).certify(images, 0)
+    assert found.radius.tolist() == [max((r for r in asked if r <= radius), default=0) for radius in full.radius]
+    assert torch.equal(found.prediction, full.prediction) and tried <= set(asked)
+
+
+def test_the_judge_needs_one_pass_and_refuses_a_tie(monkeypatch):
+    points = at_distances([-1e-6, 0.0, 1e-6])[0]
+    model = Crown().bind(linear(), Job(points, 3))
+    monkeypatch.setattr(model, "layers", None)
+    assert model.confirm(points, torch.zeros(3).long(), 1, 0).prediction.tolist() == [0, -1, -1]
 
 
 def test_normalisation_and_channel_repeat_fold_into_the_first_layer():
@@ -142,6 +161,8 @@ def test_normalisation_and_channel_repeat_fold_into_the_first_layer():
     assert IntervalBounds().certify(network, torch.full((1, 1, 2, 2), 0.5)).radius.item() == pytest.approx(
         1 / 6, rel=5e-4
     )
+    in_l1 = IntervalBounds(L1()).certify(network, torch.full((1, 1, 2, 2), 0.5))
+    assert in_l1.radius.item() == pytest.approx(1 / 3, rel=5e-4)
 
 
 @pytest.mark.parametrize("certifier", [IntervalBounds, Crown])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import quad
 from scipy.stats import norm
 from statsmodels.stats.proportion import proportion_confint
 from torch import nn
@@ -61,9 +62,30 @@ def false_confirmations(bound):
 @pytest.mark.parametrize("errors", [overshoots, false_confirmations])
 def test_errors_are_within_alpha_and_an_unsound_bound_is_caught(bound, errors, monkeypatch):
     assert within_alpha(errors(bound), TRIALS, ALPHA)
-    sound = confidence.lower_share
-    monkeypatch.setattr(confidence, "lower_share", lambda count, draws, alpha: sound(count, draws, 5 * alpha))
+    sound = confidence.clopper_pearson_lower
+    monkeypatch.setattr(confidence, "clopper_pearson_lower", lambda count, draws, alpha: sound(count, draws, 5 * alpha))
     assert not within_alpha(errors(bound), TRIALS, ALPHA)
+
+
+def overshoots_among_rivals(rivals):
+    """The logits are the pixels, so that a vote goes to the brightest. All rivals tie, which most favours luck."""
+    images = torch.full((TRIALS, 1, 1, rivals + 1), 0.3)
+    images[..., 0] = 0.8
+    top = quad(lambda z: norm.pdf(z) * norm.cdf(z + 1) ** rivals, -9, 9)[0]
+    truth = 0.25 * (norm.ppf(top) - norm.ppf((1 - top) / rivals))
+    found = Smoothing(200, ALPHA, sigma=0.5, selection_samples=20).certify(nn.Flatten(), images, seed=0)
+    assert found.radius.median() > 0.4 * truth
+    return int(((found.radius > truth) | (found.prediction > 0)).sum())
+
+
+@pytest.mark.parametrize("rivals", [2, 5])
+def test_the_two_class_bound_holds_with_several_close_rivals(rivals, monkeypatch):
+    assert within_alpha(overshoots_among_rivals(rivals), TRIALS, ALPHA)
+    sound = confidence.signed_radius  # its unsound twin halves the rivals' votes
+    monkeypatch.setattr(
+        confidence, "signed_radius", lambda top, _, n, *rest: sound(top, (n - top) // (2 * rivals), n, *rest)
+    )
+    assert not within_alpha(overshoots_among_rivals(rivals), TRIALS, ALPHA)
 
 
 def test_screening_survives_logits_that_bf16_cannot_tell_apart():
@@ -124,14 +146,26 @@ def test_unusual_networks_are_certified_by_default(wrap, monkeypatch):
     assert (votes[0] - votes[1]).abs().max() <= 1
 
 
-def test_votes_do_not_depend_on_threads():
+@pytest.mark.parametrize("precision", ["float32", "screened"])
+def test_votes_do_not_depend_on_threads(precision):
     network, images, found = lenet5(), torch.rand(3, 1, 28, 28), []
     network[-1].bias.data -= network(images).mean(0).detach()
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        found.append(Smoothing(700, sigma=0.5).certify(network, images, seed=0).votes)
+        found.append(Smoothing(700, sigma=0.5, precision=precision).certify(network, images, seed=0).votes)
         assert torch.get_num_threads() == threads
     assert torch.equal(*found) and found[0].min() > 0
+
+
+def test_gradients_do_not_depend_on_threads():
+    network, images, found = lenet5(), torch.rand(3, 1, 28, 28), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        model = Smoothing(sigma=0.5, precision="float32").bind(network, Job(images, 3))
+        with model.running():
+            look = model.victim(3, 10_000, seed=0).observe(images.clone().requires_grad_(), torch.arange(3), 400)
+            found.append(look.gradient(look.scores[:, 0]))
+    assert found[0].norm() > 0 and (found[0] - found[1]).norm() < 1e-5 * found[0].norm()
 
 
 def test_a_chunk_that_overflows_memory_shrinks():

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Ce
 from certgap.certification.bounds.crown import crown_margins
 from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.layer_rules import Layer, layers_of
-from certgap.certification.bounds.radius_search import TOLERANCE, by_grid, by_regula_falsi
+from certgap.certification.bounds.radius_search import TOLERANCE, MarginAt, among, by_grid, by_regula_falsi
 from certgap.certification.bounds.victim import ExactVictim
 from certgap.certification.victim import Victim
 from certgap.execution.hardware import has_float64, is_accelerator
@@ -21,7 +20,7 @@ from certgap.execution.profiling import check_finite, profile
 from certgap.geometry import Norm, as_norm
 from certgap.logits import against_rival
 
-Margins = Callable[[Sequence[Layer], Tensor, Tensor, float, Tensor], Tensor]
+Margins = Callable[[Sequence[Layer], Tensor, Tensor, Norm, Tensor], Tensor]
 #: A GPU searches by grid while images × (values of the largest activation)², about CROWN's work, stays below this.
 FEW_VALUES = 1 << 26
 
@@ -31,7 +30,7 @@ class IntervalBounds(Certifier):
     """Interval bound propagation, in float64. No point of the box within the radius has another prediction.
 
     Args:
-        norm: 2, or infinity for certification alone. By default the module's, or else 2.
+        norm: 2, infinity or a `Norm`. By default the module's, or else 2.
     """
 
     norm: float | Norm | None = None  # type: ignore[assignment]
@@ -45,7 +44,7 @@ class IntervalBounds(Certifier):
         return Guarantee(as_norm(self.norm or 2), error=0.0)
 
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
-        return BoundedModel(network, job, self.guarantee.norm.order, crown=False)
+        return BoundedModel(network, job, self.guarantee.norm, crown=False)
 
 
 @dataclass(frozen=True)
@@ -53,17 +52,17 @@ class Crown(IntervalBounds):
     """CROWN, intersected with interval bounds at every layer, and so never looser than `IntervalBounds`.
 
     Args:
-        norm: 2, or infinity for certification alone. By default the module's, or else 2.
+        norm: 2, infinity or a `Norm`. By default the module's, or else 2.
     """
 
     def bind(self, network: nn.Module, job: Job) -> CertifiedModel:
-        return BoundedModel(network, job, self.guarantee.norm.order, crown=True)
+        return BoundedModel(network, job, self.guarantee.norm, crown=True)
 
 
 class BoundedModel(CertifiedModel):
     """A network under bound propagation, with CROWN after the intervals if `crown` is set."""
 
-    def __init__(self, network: nn.Module, job: Job, norm: float, crown: bool) -> None:
+    def __init__(self, network: nn.Module, job: Job, norm: Norm, crown: bool) -> None:
         self.network, self.norm, self.crown, self.device = frozen_copy(network), norm, crown, job.sample.device
         #: Where bounds are worked out. Attacks run on `device` in any case.
         self.prover = self.device if has_float64(self.device) else torch.device("cpu")
@@ -71,7 +70,8 @@ class BoundedModel(CertifiedModel):
         self.layers = {torch.float64: layers_of(self.exact), torch.float32: layers_of(rough)}
         measured = profile(self.network, job.sample[:4])
         self.classes, self.rounding = measured.classes, self._rounding(job.sample[:4])
-        self.ceiling = 1.0 if norm == math.inf else math.sqrt(job.sample[0].numel())  # the whole box
+        self.ceiling = norm.diameter(job.sample[0].numel())  # the whole box
+        self.asked = torch.tensor(job.radii, dtype=torch.float64, device=self.prover)
         self.chunk = measured.chunk(self.prover)
         if is_accelerator(self.prover):  # bounds keep several float64 values for each activation
             self.chunk = max(self.chunk // 16, 1)
@@ -92,29 +92,52 @@ class BoundedModel(CertifiedModel):
     @torch.no_grad()
     def certify(self, images: Tensor, seed: int) -> Certificates:
         parts = images.to(self.prover).split(self.chunk)
-        return self.verify(images, torch.cat([self.exact(part.double()).argmax(1) for part in parts]), 1, seed)
+        classes = torch.cat([self.exact(part.double()).argmax(1) for part in parts])
+        if not len(self.asked):
+            return self.verify(images, classes, 1, seed)
+        radius = self._each_chunk(self._decide, images, classes)
+        return Certificates(self.confirm(images, classes, 1, seed).prediction, radius, radius >= self.ceiling)
 
-    @torch.no_grad()
+    def confirm(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
+        """One pass in float64, in which the class must beat every other."""
+        leads = self._each_chunk(self._margin, points, classes) > 0
+        return Certificates(classes.cpu().where(leads, ABSTAIN), 0 * leads.double(), torch.zeros_like(leads))
+
     def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
-        parts = zip(
-            points.to(self.prover).double().split(self.chunk), classes.to(self.prover).split(self.chunk), strict=True
-        )
-        radius = torch.cat([self._radii(*part) for part in parts]).cpu()
+        radius = self._each_chunk(self._search, points, classes)
         return Certificates(torch.where(radius > 0, classes.cpu(), ABSTAIN), radius, radius >= self.ceiling)
 
-    def _radii(self, points: Tensor, classes: Tensor) -> Tensor:
+    @torch.no_grad()
+    def _each_chunk(self, work: Callable[[Tensor, Tensor], Tensor], points: Tensor, classes: Tensor) -> Tensor:
+        parts = points.to(self.prover).double().split(self.chunk), classes.to(self.prover).split(self.chunk)
+        return torch.cat(list(map(work, *parts))).cpu()
+
+    def _margin(self, points: Tensor, classes: Tensor) -> Tensor:
         logits = self.exact(points.clone())
         check_finite(logits.isfinite().all())
-        margin = against_rival(logits, classes)
+        return against_rival(logits, classes)
 
-        def least_margin(method: Margins, dtype: torch.dtype, rows: Tensor, trial: Tensor) -> Tensor:
+    def _bound(self, method: Margins, dtype: torch.dtype, points: Tensor, classes: Tensor) -> MarginAt:
+        def least_margin(rows: Tensor, trial: Tensor) -> Tensor:
             margins = method(self.layers[dtype], points[rows].to(dtype), trial.to(dtype), self.norm, classes[rows])
             return margins.scatter(1, classes[rows, None], math.inf).amin(1).double()
 
+        return least_margin
+
+    def _decide(self, points: Tensor, classes: Tensor) -> Tensor:
+        """The largest asked radius that is proved, or 0. CROWN sees only what the intervals leave open."""
+        margin = self._margin(points, classes)
+        radii = torch.zeros_like(margin)
+        for method in (interval_margins, crown_margins)[: 1 + self.crown]:
+            radii = among(self.asked, self._bound(method, torch.float64, points, classes), radii, margin)
+        return radii
+
+    def _search(self, points: Tensor, classes: Tensor) -> Tensor:
+        """The largest radius that is proved."""
+        margin, by = self._margin(points, classes), by_grid if len(points) <= self._few else by_regula_falsi
+
         def search(method: Margins, dtype: torch.dtype, known: Tensor, margin: Tensor) -> Tensor:
-            return (by_grid if len(points) <= self._few else by_regula_falsi)(
-                partial(least_margin, method, dtype), known, margin, self.ceiling
-            )
+            return by(self._bound(method, dtype, points, classes), known, margin, self.ceiling)
 
         radii = search(interval_margins, torch.float64, torch.zeros_like(margin), margin)
         if not self.crown:
@@ -124,7 +147,7 @@ class BoundedModel(CertifiedModel):
         guess = torch.where(guess < self.ceiling, guess * (1 - TOLERANCE / 4), guess)
         unproved = guess > radii
         if len(rows := unproved.nonzero()[:, 0]):
-            proved = rows[least_margin(crown_margins, torch.float64, rows, guess[rows]) > 0]
+            proved = rows[self._bound(crown_margins, torch.float64, points, classes)(rows, guess[rows]) > 0]
             radii[proved], unproved[proved] = guess[proved], False
         return search(crown_margins, torch.float64, radii, margin * unproved)
 

@@ -1,4 +1,9 @@
-"""CROWN (Zhang et al., 2018): relax each non-linearity by lines, and substitute back to the input."""
+"""CROWN (Zhang et al., 2018, https://arxiv.org/abs/1811.00866).
+
+A ReLU on [l, u] lies below its chord `u·(z − l) / (u − l)`, and above the line of slope 1 if u > −l, or else 0.
+Substituting these backward bounds any neuron from below by `a·x + c`, whose least value on the ball of radius r
+around x₀ is `a·x₀ + c − r·‖a‖_dual`. The rows a are shaped (rows, ...) like a layer's output, or are patches of it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +14,15 @@ from torch.nn import functional as F
 
 from certgap.certification.bounds.intervals import input_box, interval_margins
 from certgap.certification.bounds.layer_rules import Affine, Geometry, Layer, MaxPool, Relu, Weighted
-from certgap.certification.bounds.patches import Frame, Windows, row_values, windows_apply
+from certgap.certification.bounds.patches import Layout, Patches, patches_apply, row_values
 from certgap.execution.hardware import is_accelerator
-from certgap.geometry import dots, each, norms
+from certgap.geometry import Norm, dots, each
 
 #: The values in the coefficients of one backward pass: few enough to stay near a CPU's cache, or enough to fill a GPU.
 PASS_VALUES, GPU_PASS_VALUES = 1 << 19, 1 << 26
 
 
-def crown_margins(layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float, classes: Tensor) -> Tensor:
+def crown_margins(layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: Norm, classes: Tensor) -> Tensor:
     """Lower bounds on `logit[class] − logit[j]`, never below the interval bounds at any layer."""
     relaxation = _Relaxation(layers, images, radii, norm)
     margins = interval_margins(layers, images, radii, norm, classes, relaxation.tighten)
@@ -33,7 +38,7 @@ def crown_margins(layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: 
 class _Relaxation:
     """Linear bounds of the non-linear layers, gathered while interval bounds move forward through the network."""
 
-    def __init__(self, layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float) -> None:
+    def __init__(self, layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: Norm) -> None:
         self.layers, self.images, self.radii, self.norm = layers, images, radii, norm
         self.box = input_box(images, radii)
         self.lines: dict[int, tuple[Tensor, ...]] = {}
@@ -76,30 +81,30 @@ class _Relaxation:
     ) -> Tensor:
         """For each owner image, a lower bound on `sign · output[neuron] − output[less]`, after `depth` layers."""
         layers, shape = self.layers[:depth], self.shapes[depth]
-        frames = [Frame(owners, shape)]
-        if less is None and windows_apply(layers, self.shapes):
-            frames.append(Windows.around(owners, shape, neurons))
-        (_, most), frame = min(((row_values(f, layers, self.shapes), f) for f in frames), key=lambda pair: pair[0])
+        layouts = [Layout(owners, shape)]
+        if less is None and patches_apply(layers, self.shapes):
+            layouts.append(Patches.around(owners, shape, neurons))
+        (_, most), layout = min(((row_values(f, layers, self.shapes), f) for f in layouts), key=lambda pair: pair[0])
         room = GPU_PASS_VALUES if is_accelerator(owners.device) else PASS_VALUES
         step = max(room // most, 1)
         bounds = self.images.new_empty(len(owners))
         for start in range(0, len(owners), step):
             part = slice(start, start + step)
-            rows = frame.unit_rows(neurons[part], self.images)
+            rows = layout.unit_rows(neurons[part], self.images)
             rows *= each(signs[part], rows)
             if less is not None:
-                rows -= frame.unit_rows(less[part], self.images)
-            bounds[part] = self._substitute(depth, frame[part], rows)
+                rows -= layout.unit_rows(less[part], self.images)
+            bounds[part] = self._substitute(depth, layout[part], rows)
         return bounds
 
-    def _substitute(self, depth: int, frame: Frame, rows: Tensor) -> Tensor:
+    def _substitute(self, depth: int, layout: Layout, rows: Tensor) -> Tensor:
         constant = rows.new_zeros(len(rows))
         for position in reversed(range(depth)):
-            layer, after = self.layers[position], frame
-            frame = after.before(layer, self.shapes[position])
+            layer, after = self.layers[position], layout
+            layout = after.before(layer, self.shapes[position])
             if isinstance(layer, Affine):
                 constant += dots(rows, after.take(self.biases[position]))
-                rows = frame.pull(layer, rows)
+                rows = layout.pull(layer, rows)
                 continue
             # A positive coefficient takes the line below, and a negative one the line above.
             below, slope, intercept = map(after.take, self.lines[position])
@@ -108,13 +113,13 @@ class _Relaxation:
             if isinstance(layer, Relu):
                 rows = (positive * below).addcmul_(negative, slope)
             else:
-                spread = rows.new_zeros(len(rows), *frame.row_shape)
-                places = frame.places(below).expand_as(rows).flatten(2)
+                spread = rows.new_zeros(len(rows), *layout.row_shape)
+                places = layout.places(below).expand_as(rows).flatten(2)
                 spread.flatten(2).scatter_add_(2, places, positive.addcmul_(negative, slope).flatten(2))
                 rows = spread
-        if self.norm == math.inf:
-            return constant + dots(rows, frame.take(self.box[0])) - dots(rows.abs(), frame.take(self.box[1]))
-        return constant + dots(rows, frame.take(self.images)) - self.radii[frame.owners] * norms(rows)
+        if self.norm.order == math.inf:
+            return constant + dots(rows, layout.take(self.box[0])) - dots(rows.abs(), layout.take(self.box[1]))
+        return constant + dots(rows, layout.take(self.images)) - self.radii[layout.owners] * self.norm.dual(rows)
 
 
 def _relu_lines(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -133,7 +138,7 @@ def _pool_lines(pool: nn.MaxPool2d, lower: Tensor, upper: Tensor) -> tuple[Tenso
     geometry = (*slide, pool.ceil_mode)
     low, leader = F.max_pool2d(lower, *geometry, return_indices=True)
     high = upper.flatten(2).gather(2, leader.flatten(2)).view_as(low)
-    # Windows overlap, so a leader cannot be masked in place. No window holds two inputs of one colour.
+    # Patches overlap, so a leader cannot be masked in place. No window holds two inputs of one colour.
     height, width = lower.shape[2:]
     period = slide.span(0), slide.span(1)
     cells = torch.arange(height * width, device=lower.device)

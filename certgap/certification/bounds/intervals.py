@@ -1,4 +1,9 @@
-"""Interval bound propagation. Differentiable, so training and certification share it."""
+"""Interval bound propagation (Gowal et al., 2018, https://arxiv.org/abs/1810.12715).
+
+Each value lies within `centre ± width`. An affine layer maps those to `W·centre + b` and `|W|·width`, and a monotone
+one maps both ends. An L∞ ball is such a box. For another norm's ball of radius r, the first weighted layer's width is
+r × the dual norm of each of its rows. All of it is differentiable, so training and certification share it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.certification.bounds.layer_rules import Affine, Elementwise, Layer, Weighted
-from certgap.geometry import each
+from certgap.geometry import Norm, each
 
 #: Given the number of layers passed and the bounds there, returns bounds that are no looser.
 Tighten = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -24,15 +29,15 @@ def input_box(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def interval_margins(
-    layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: float, classes: Tensor, tighten: Tighten | None = None
+    layers: Sequence[Layer], images: Tensor, radii: Tensor, norm: Norm, classes: Tensor, tighten: Tighten | None = None
 ) -> Tensor:
-    """Lower bounds on `logit[class] − logit[j]` for each j, over the ball of each image's radius."""
+    """Lower bounds on `logit[class] − logit[j]` over the ball of each image's radius, shaped (images, classes)."""
     last = layers[-1]
     # Folding the last layer into the margins lets the common part of two logits cancel.
     head = last.layer if isinstance(last, Weighted) and isinstance(last.layer, nn.Linear) else None
     body = layers[:-1] if head else layers
 
-    if norm == math.inf:
+    if norm.order == math.inf:
         start, (centre, width) = 0, input_box(images, radii)
     else:
         start, centre, scale = _elementwise_start(body, images)
@@ -40,11 +45,12 @@ def interval_margins(
         if head and start == len(body):
 
             def reach(weight: Tensor, rows: slice) -> Tensor:
-                return radii[rows, None] * (weight * scale).unflatten(2, (copies, -1)).sum(2).norm(dim=2)
+                folded = (weight * scale).unflatten(2, (copies, -1)).sum(2)
+                return radii[rows, None] * norm.dual(folded.flatten(0, 1)).view(len(folded), -1)
 
             return _head_margins(head, classes, centre, reach)
         if start < len(body) and isinstance(first := body[start], Weighted):
-            start, centre, scale = start + 1, first.apply(centre), _row_norms(first, scale, copies)
+            start, centre, scale = start + 1, first.apply(centre), _row_norms(first, scale, copies, norm.dual_order)
         width = each(radii, centre) * scale.abs()
 
     for position in range(start, len(body)):
@@ -83,17 +89,20 @@ def _elementwise_start(layers: Sequence[Layer], images: Tensor) -> tuple[int, Te
     return count, images, scale.copysign(probes[1:] - probes[:1])
 
 
-def _row_norms(first: Weighted, scale: Tensor, copies: int) -> Tensor:
-    """The L2 norm of each row of the map from pixels to the first weighted layer's outputs."""
-    weight = first.layer.weight
-    # The copies of a repeated channel move together, so their weights add before they are squared.
+def _row_norms(first: Weighted, scale: Tensor, copies: int, order: float) -> Tensor:
+    """At least the norm of each row of the map from pixels to the first weighted layer's outputs."""
+    weight: Tensor = first.layer.weight
+    # The copies of a repeated channel move together, so their weights add first.
     if copies > 1 and scale.ndim == 2:
-        squares = (weight * scale).unflatten(1, (copies, -1)).sum(1).square().sum(1)[None]
+        weight = (weight * scale).unflatten(1, (copies, -1)).sum(1)
+        scale = torch.ones_like(weight[:1])
     elif copies > 1 and isinstance(first.layer, nn.Conv2d):
         groups = first.layer.groups
         factors = scale[0, :, 0, 0].view(groups, 1, -1, 1, 1)
-        folded = (weight.unflatten(0, (groups, -1)) * factors).sum(2, keepdim=True).flatten(0, 1)
-        squares = first.product(torch.ones_like(scale[:, :groups]), folded.square())
-    else:
-        squares = first.product(scale.square(), weight.square())
-    return F.threshold(squares, 1e-30, 1e-30).sqrt()  # the root's gradient is infinite at zero
+        weight = (weight.unflatten(0, (groups, -1)) * factors).sum(2, keepdim=True).flatten(0, 1)
+        scale = torch.ones_like(scale[:, :groups])
+    if order == math.inf:
+        largest = weight.flatten(1).abs().amax(1) * scale.abs().max()
+        return largest.view(-1, *[1] * (weight.ndim - 2)).expand_as(first.product(scale, weight))
+    powers = first.product(scale.abs() ** order, weight.abs() ** order)
+    return F.threshold(powers, 1e-30, 1e-30) ** (1 / order)  # the root's gradient is infinite at zero

@@ -1,6 +1,6 @@
 """Where CROWN's rows of coefficients lie in a layer's output.
 
-A neuron of a convolution depends on a small window of each earlier map, so its row is stored for that window alone.
+A neuron of a convolution depends on a small patch of each earlier map, so its row is stored for that patch alone.
 """
 
 import math
@@ -24,14 +24,14 @@ from certgap.certification.bounds.layer_rules import (
 
 
 @dataclass(frozen=True)
-class Frame:
+class Layout:
     """Rows that span a whole output of `shape`, each for one image."""
 
     owners: Tensor
     shape: torch.Size
 
-    def __getitem__(self, part: slice) -> "Frame":
-        return Frame(self.owners[part], self.shape)
+    def __getitem__(self, part: slice) -> "Layout":
+        return Layout(self.owners[part], self.shape)
 
     @property
     def row_shape(self) -> torch.Size:
@@ -46,12 +46,12 @@ class Frame:
         """The values under each row. `values` holds each image's, or one set for all."""
         return values if len(values) == 1 else values[self.owners]
 
-    def before(self, layer: Layer, shape: torch.Size) -> "Frame":
-        """The frame in the input of `layer`, which has this shape."""
-        return Frame(self.owners, shape)
+    def before(self, layer: Layer, shape: torch.Size) -> "Layout":
+        """The layout in the input of `layer`, which has this shape."""
+        return Layout(self.owners, shape)
 
     def pull(self, layer: Affine, rows: Tensor) -> Tensor:
-        """`rows · W`, into this frame."""
+        """`rows · W`, into this layout."""
         if isinstance(layer, Weighted):
             return layer.transposed(rows, self.shape)
         return transpose(layer.apply, rows, self.row_shape)
@@ -62,7 +62,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Windows(Frame):
+class Patches(Layout):
     """Rows that span all channels, but only `size` pixels from their `corners`. They are zero outside the map."""
 
     #: The top and the left pixel of each row.
@@ -70,11 +70,11 @@ class Windows(Frame):
     size: tuple[int, int] = (1, 1)
 
     @classmethod
-    def around(cls, owners: Tensor, shape: torch.Size, neurons: Tensor) -> "Windows":
+    def around(cls, owners: Tensor, shape: torch.Size, neurons: Tensor) -> "Patches":
         return cls(owners, shape, (neurons // shape[2] % shape[1], neurons % shape[2]))
 
-    def __getitem__(self, part: slice) -> "Windows":
-        return Windows(self.owners[part], self.shape, (self.corners[0][part], self.corners[1][part]), self.size)
+    def __getitem__(self, part: slice) -> "Patches":
+        return Patches(self.owners[part], self.shape, (self.corners[0][part], self.corners[1][part]), self.size)
 
     @property
     def row_shape(self) -> torch.Size:
@@ -104,13 +104,13 @@ class Windows(Frame):
         pixels = values.permute(0, 2, 3, 1).reshape(-1, self.shape[0]).index_select(0, cells.flatten())
         return pixels.view(*cells.shape, -1).permute(0, 3, 1, 2)
 
-    def before(self, layer: Layer, shape: torch.Size) -> "Windows":
+    def before(self, layer: Layer, shape: torch.Size) -> "Patches":
         if (sliding := _sliding(layer)) is None:
-            return Windows(self.owners, shape, self.corners, self.size)
+            return Patches(self.owners, shape, self.corners, self.size)
         slide = Geometry.of(sliding)
         height, width = ((self.size[axis] - 1) * slide.stride[axis] + slide.span(axis) for axis in (0, 1))
         top, left = (self.corners[axis] * slide.stride[axis] - slide.padding[axis] for axis in (0, 1))
-        return Windows(self.owners, shape, (top, left), (height, width))
+        return Patches(self.owners, shape, (top, left), (height, width))
 
     def pull(self, layer: Affine, rows: Tensor) -> Tensor:
         if not isinstance(conv := _sliding(layer), nn.Conv2d):
@@ -139,18 +139,18 @@ def _sliding(layer: Layer) -> nn.Conv2d | nn.MaxPool2d | None:
     return layer.apply if isinstance(layer, MaxPool) else None
 
 
-def row_values(frame: Frame, layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> tuple[int, int]:
-    """The values in one row on its way back from `frame`: summed over the layers, and the most at one time."""
-    total = most = frame.row_shape.numel()
+def row_values(layout: Layout, layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> tuple[int, int]:
+    """The values in one row on its way back from `layout`: summed over the layers, and the most at one time."""
+    total = most = layout.row_shape.numel()
     for position, layer in reversed(list(enumerate(layers))):
-        if isinstance(frame, Windows) and isinstance(conv := _sliding(layer), nn.Conv2d):
-            most = max(most, math.prod(frame.size) * conv.groups * conv.weight[0].numel())  # the taps of `pull`
-        frame = frame.before(layer, shapes[position])
-        total, most = total + frame.row_shape.numel(), max(most, frame.row_shape.numel())
+        if isinstance(layout, Patches) and isinstance(conv := _sliding(layer), nn.Conv2d):
+            most = max(most, math.prod(layout.size) * conv.groups * conv.weight[0].numel())  # the taps of `pull`
+        layout = layout.before(layer, shapes[position])
+        total, most = total + layout.row_shape.numel(), max(most, layout.row_shape.numel())
     return total, most
 
 
-def windows_apply(layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> bool:
-    """Whether every layer maps a window of a map to a window."""
+def patches_apply(layers: Sequence[Layer], shapes: Sequence[torch.Size]) -> bool:
+    """Whether every layer maps a patch of a map to a patch."""
     maps = all(len(shape) == 3 for shape in shapes[: len(layers) + 1])
     return maps and all(isinstance(layer, Elementwise | Relu) or _sliding(layer) for layer in layers)

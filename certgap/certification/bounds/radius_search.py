@@ -1,6 +1,6 @@
 """The largest radius at which a bound keeps a margin positive, in few evaluations of that bound.
 
-Both searches go upward from the radii `known` to hold, for the images whose `margin` at radius 0 is positive. Only a
+Each search goes upward from the radii `known` to hold, for the images whose `margin` at radius 0 is positive. Only a
 radius whose margin was seen to be positive is returned, so the result is sound whatever a search does.
 """
 
@@ -78,3 +78,15 @@ def _next_trial(low: Tensor, high: Tensor, y_low: Tensor, y_high: Tensor, limit:
     # A trial within the tolerance of an end closes the bracket only if it keeps nearly that far from it.
     step = 1 + 0.9 * TOLERANCE
     return torch.where(high.isinf(), upward, inside).clamp(low * step, high / step).clamp_max(limit)
+
+
+def among(asked: Tensor, margin_at: MarginAt, known: Tensor, margin: Tensor) -> Tensor:
+    """The largest of the rising radii `asked` that holds, by bisection, or else `known`. No other radius is tried."""
+    low = (asked <= known[:, None]).sum(1)  # so many hold, and none from `high` on does
+    high, found = torch.where(margin > 0, len(asked), low), known.clone()
+    while len(rows := (low < high).nonzero()[:, 0]):
+        middle = (low[rows] + high[rows]) // 2
+        holds = margin_at(rows, asked[middle]) > 0
+        low[rows], high[rows] = (middle + 1).where(holds, low[rows]), high[rows].where(holds, middle)
+        found[rows] = asked[middle].where(holds, found[rows])
+    return found

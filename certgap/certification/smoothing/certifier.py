@@ -1,4 +1,9 @@
-"""Randomised smoothing (Cohen et al., 2019)."""
+"""Randomised smoothing (Cohen et al., 2019, https://arxiv.org/abs/1902.02918).
+
+The smoothed classifier predicts the class that the network gives most often on x + N(0, σ²I). If that class has the
+probability pA and no other more than pB, the prediction is constant within the L2 radius σ/2 · (Φ⁻¹(pA) − Φ⁻¹(pB)).
+Votes are counted as (images, classes), and Clopper-Pearson bounds stand in for pA and pB.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
