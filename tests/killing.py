@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Trainer
 from torch import distributed
 from torch.utils.data import DataLoader
 
@@ -46,33 +46,28 @@ class Scripted(CAA):
             raise RuntimeError("the attack has a bug")
         if self.script[rank] == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        for _ in range({"attack": 0, "dawdle": 220, "hang": 2000}[self.script[rank]]):
+        for _ in range({"attack": 0, "pause": 30, "dawdle": 250, "hang": 2000}[self.script[rank]]):
             time.sleep(0.05)
         return super().propose(*arguments)
 
 
-class OwnDisk(Callback):
-    """Gives each rank a working folder of its own, like machines that share nothing."""
-
-    def setup(self, trainer, pl_module, stage):
-        Path(f"machine-{trainer.global_rank}").mkdir()
-        os.chdir(f"machine-{trainer.global_rank}")
-
-
-def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_fork", callbacks=(), certifier=None):
+def evaluate(folder, processes=1, images=IMAGES, attacks=None, strategy="ddp_fork", certifier=None, nodes=1):
     quieten_lightning()
     attacks = attacks or {"caa": CAA(draws=50, steps=10), "plus": CAAPlus(effort=0.1)}
     callback = CertifyAttackCallback(None, None, attacks, certifier or Smoothing(300), 300, folder)
     trainer = Trainer(
         accelerator="cpu",
         devices=processes,
-        strategy=strategy if processes > 1 else "auto",
-        callbacks=[callback, *callbacks],
+        num_nodes=nodes,
+        strategy=strategy if processes * nodes > 1 else "auto",
+        callbacks=[callback],
         logger=False,
         enable_progress_bar=False,
     )
     trainer.test(GaussianNoiseModule(linear(), 0.5), DataLoader(dataset(images)), verbose=False)
-    assert callback.result.path == folder and callback.result.records == load_run(folder).records
+    if trainer.node_rank == 0:
+        assert callback.result.path == folder and callback.result.records == load_run(folder).records
+    return callback.result
 
 
 def _main(folder, processes, settings):
@@ -82,12 +77,16 @@ def _main(folder, processes, settings):
     evaluate(folder, processes, **settings)
 
 
-def start(folder, processes, **settings):
-    """A run in a process group of its own. Its output goes to the file `FOLDER.err`."""
+def forked(target, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["certgap.cli.lightning"])
-    (process := context.Process(target=_main, args=(folder, processes, settings))).start()
+    (process := context.Process(target=target, args=arguments)).start()
     return process
+
+
+def start(folder, processes, **settings):
+    """A run in a process group of its own. Its output goes to the file `FOLDER.err`."""
+    return forked(_main, folder, processes, settings)
 
 
 def wait_for(path, process):

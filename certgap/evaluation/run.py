@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,8 +21,9 @@ from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings, with_norm
 from certgap.evaluation.worker import Worker
 from certgap.runs.folder import local_path
+from certgap.runs.lock import occupy
 from certgap.runs.manifest import folder_name
-from certgap.runs.ranks import Team
+from certgap.runs.ranks import Ranks
 from certgap.runs.signals import sigterm_exits
 
 __all__ = ["Result", "Settings", "evaluate"]
@@ -29,7 +31,7 @@ __all__ = ["Result", "Settings", "evaluate"]
 
 @dataclass(frozen=True)
 class Result:
-    """A complete run: its folder, the content of `summary.json`, and the records by rising index."""
+    """A complete run: its folder on rank 0, the content of `summary.json`, and the records by rising index."""
 
     path: Path
     summary: dict[str, Any]
@@ -59,11 +61,12 @@ def evaluate(
         settings: The images, attacks and folder.
         root: Where the folder is made, if the settings name none.
         collate: Turns a list of items into a batch.
-        distributed: Share the work among torch.distributed's processes, which must all make this call.
+        distributed: Share the work among torch.distributed's ranks, which must all make this call. Only rank 0
+            needs the folder.
         progress_bar: Show the progress and the time left.
         on_complete: Called with the folder on rank 0, while the run still holds it.
     """
-    settings, team = settings or Settings(), Team(distributed)
+    settings, ranks = settings or Settings(), Ranks(distributed)
     place = local_path("output_dir", settings.output_dir) if settings.output_dir else local_path("root", root)
     device = next(chain(network.parameters(), network.buffers()), torch.empty(0)).device
     # Lightning runs test hooks in inference mode, in which attacks would get no gradients.
@@ -72,23 +75,24 @@ def evaluate(
         torch.inference_mode(False),
         torch.enable_grad(),
         borrowed_generators(device, int(settings.seed)),
+        ranks.connected(),
+        ExitStack() as held,
     ):
-
-        def set_up() -> Worker:
+        try:
             selection = Selection.of(dataset, settings.images, settings.indices, collate)
             selection = selection.representative() if settings.indices is None else selection
-            return Worker(network, selection, with_norm(certifier), settings, device)
-
-        try:
-            worker = team.together(set_up)
-            described = team.gather(worker.manifest["settings"] | {"code": worker.manifest["code"]})
+            worker = Worker(network, selection, with_norm(certifier), settings, device)
+            described = ranks.gather(worker.manifest["settings"] | {"code": worker.manifest["code"]})
         except (KeyboardInterrupt, SystemExit):
-            print("Stopped before any work; run the same command again to resume.", file=sys.stderr)
+            if not ranks.failure:
+                print("Stopped before any work; run the same command again to resume.", file=sys.stderr)
             raise
         if unequal := [key for key, value in described[0].items() if any(other[key] != value for other in described)]:
             raise InputError(f"the processes disagree on {', '.join(unequal)}: all must load the same model and data")
-        folder = RecordFolder(place if settings.output_dir else place / folder_name(described[0]))
-        with team.occupying(folder):
-            worker.work(folder, team, progress_bar)
-            summary = team.by_leader(lambda: worker.setup.finish(folder, on_complete))
-        return Result(folder.path, summary, list(folder.read_records().values()))
+        path = ranks.from_rank_zero(lambda: place if settings.output_dir else place / folder_name(described[0]))
+        folder = RecordFolder(path)
+        ranks.from_rank_zero(lambda: occupy(folder, held))
+        worker.work(folder, ranks, progress_bar)
+        summary = ranks.from_rank_zero(lambda: worker.setup.finish(folder, on_complete))
+        lines = ranks.from_rank_zero(lambda: [record.to_json() for record in folder.read_records().values()])
+    return Result(path, summary, list(map(Record.from_json, lines)))

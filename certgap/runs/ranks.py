@@ -1,164 +1,186 @@
-"""The processes of a run: one run a folder, the sharing of groups, and ending together.
+"""The ranks of a run: sharing values, calling rank 0, and failing together.
 
-Collectives time out, so they serve only the short start and end. In between, the processes talk through files in
-the run folder. Each holds a lock for as long as it lives, which is how the others notice that it was killed.
+Collectives time out, and NCCL's need the GPU. So after a first one, the ranks talk only through the process group's
+store. A store does not tell who is still connected, so each rank also counts up a heartbeat there.
 """
 
-import _thread
-import shutil
 import signal
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from filelock import FileLock, Timeout
 from torch import distributed
 
 from certgap.errors import InputError, one_line
-from certgap.runs.folder import WORK, RunFolder, write_whole
+from certgap.runs.messages import POLL_SECONDS, Messages, RankError, reaching_the_store
 
+P = ParamSpec("P")
 T = TypeVar("T")
-POLL_SECONDS = 0.1
+#: A rank whose heartbeat stands still for so long has died.
+SILENT_SECONDS = 30.0
+#: After a failure, how long rank 0, which may host the store, gives the others to read the cause.
+GRACE_SECONDS = 2.0
 
 
-class Team:
-    """All processes of torch.distributed's default group, or this one alone."""
+class Ranks:
+    """All ranks of torch.distributed's default group, or this process alone. Use it while `connected`."""
 
     def __init__(self, is_distributed: bool) -> None:
         self.rank = distributed.get_rank() if is_distributed else 0
         self.size = distributed.get_world_size() if is_distributed else 1
-        self._session = Path()
-        self._failure: str | None = None
-        #: Counts the calls of `working`, each of which has its own claims and reports.
-        self._round = 0
+        #: Why this rank was interrupted, if the cause lies in another rank or in a background thread.
+        self.failure: str | None = None
+        self._aborted = threading.Event()
+        self._interruptible = threading.current_thread() is threading.main_thread()
+        self._exchanges, self._answered = count(), 0
+        self._served: Any = None
+        self._serving = threading.Lock()
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            distributed.all_gather_object(values, value)
-        return values
-
-    def together(self, step: Callable[[], T]) -> T:
-        """Run a short step on every rank. If it fails on one, it fails on all."""
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """If the block fails on one rank, it fails on all. That arrives as SIGTERM, so hold `sigterm_exits`."""
+        if self.size == 1:
+            yield
+            return
+        names = [""] * self.size
+        distributed.all_gather_object(names, uuid.uuid4().hex)  # each evaluation has keys of its own
+        store = distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        self._store = distributed.PrefixStore(f"certgap/{names[0]}", store)
+        self._messages = Messages(self._store, self._aborted)
         try:
-            result = step()
-        except Exception as error:
-            self.gather(self._message(error))
-            raise
-        if failure := next(filter(None, self.gather("")), None):
-            raise InputError(failure)
+            with self.in_background(self._heartbeat()):
+                yield
+        finally:
+            with suppress(distributed.DistError):
+                self._leave()
+
+    def from_rank_zero(self, step: Callable[[], T]) -> T:
+        """Run a step on rank 0, and return its result on every rank."""
+        key = f"broadcast/{next(self._exchanges)}"
+        if self.rank:
+            return self._messages.receive(key, readers=self.size - 1)
+        result = step()
+        if self.size > 1:
+            self._messages.send(key, result)
         return result
 
-    def by_leader(self, step: Callable[[], T]) -> T:
-        """Run a short step on rank 0, and return its result on every rank."""
-        return self.gather(self.together(lambda: step() if self.rank == 0 else None))[0]  # type: ignore[return-value]
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank. It waits for the slowest, however long."""
+        key = f"gather/{next(self._exchanges)}"
+        if self.rank:
+            self._messages.send(f"{key}/{self.rank}", value)
+        others = (self._messages.receive(f"{key}/{rank}") for rank in range(1, self.size))
+        return self.from_rank_zero(lambda: [value, *others])
 
     @contextmanager
-    def occupying(self, folder: RunFolder) -> Iterator[None]:
-        """Keep any other run out of the folder, and check that every rank sees it."""
-        work = folder.path / WORK
-        with ExitStack() as held:
-
-            def enter() -> str:
-                folder.check_ours()
-                with folder.writing():
-                    work.mkdir(parents=True, exist_ok=True)
-                    try:
-                        held.enter_context(FileLock(work / "run.lock", timeout=0))
-                        for lock in work.glob("*/*.lock"):  # ranks whose leader was killed need a moment to notice
-                            with FileLock(lock, timeout=20):
-                                pass
-                    except Timeout as error:
-                        raise InputError(f"another live run holds the lock on {folder.path}") from error
-                    for stale in filter(Path.is_dir, work.iterdir()):
-                        shutil.rmtree(stale)
-                    (work / (name := uuid.uuid4().hex)).mkdir()
-                return name
-
-            def join() -> None:
-                if not self._session.is_dir():
-                    raise InputError(f"rank {self.rank} cannot see {folder.path}: all machines need one shared folder")
-                with folder.writing():
-                    held.enter_context(FileLock(self._session / f"{self.rank}.lock"))
-
-            self._session = work / self.by_leader(enter)
-            self.together(join)
+    def serving(self, served: object) -> Iterator[None]:
+        """Let every rank `call` the methods of rank 0's object, even while rank 0 is busy. Ends when all are done."""
+        self._served = served
+        with self.in_background(self._answer):
             yield
-            if self.rank == 0:
-                shutil.rmtree(self._session, ignore_errors=True)
+            self.gather(None)
 
-    def claim(self, group: int) -> bool:
-        """Whether this rank is the first to ask for a group. A faster rank so takes more of them."""
-        try:
-            if self.size > 1:
-                self._note(f"group-{group}").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
-
-    def report(self, images: int) -> None:
-        """Tell the others how many images this rank has finished."""
-        if self.size > 1:
-            write_whole(self._note(f"{self.rank}.progress"), str(images).encode())
-
-    def finished_by_others(self) -> int:
-        """The images that the other ranks have reported."""
-        reports = (self._note(f"{rank}.progress") for rank in range(self.size) if rank != self.rank)
-        return sum(int(path.read_bytes()) for path in reports if path.exists())
+    def call(self, method: Callable[Concatenate[Any, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Run a method of the served object on rank 0, one call at a time, and wait for its result."""
+        if self.rank:
+            with reaching_the_store():
+                number = self._store.add("calls", 1)
+            self._messages.send(f"call/{number}", (method, arguments, keywords))
+            return self._messages.receive(f"answer/{number}")
+        with self._serving:
+            result = method(self._served, *arguments, **keywords)
+        if self._aborted.is_set():
+            raise RankError(self.failure)
+        return result
 
     @contextmanager
-    def working(self, while_waiting: Callable[[], None]) -> Iterator[None]:
-        """The long part of a run. It ends when every rank is done, or within moments when any one fails.
+    def in_background(self, step: Callable[[], None]) -> Iterator[None]:
+        """Repeat a step in a thread, since a group can keep the main one busy for minutes. Its error ends the job."""
+        done = threading.Event()
 
-        A failure elsewhere arrives as SIGTERM, so hold `sigterm_exits` around this.
-        """
-        self._round += 1
-        over = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=(over,), daemon=True)
+        def repeat() -> None:
+            try:
+                while not done.wait(POLL_SECONDS):
+                    step()
+            except Exception as error:
+                if not self._aborted.is_set():
+                    self.failure = self._announce(error)
+                    if self._interruptible and not self._aborted.is_set():
+                        signal.raise_signal(signal.SIGTERM)
+                    self._aborted.set()
+
+        (thread := threading.Thread(target=repeat, daemon=True)).start()
         try:
             try:
-                watcher.start()
                 yield
-                if self.size > 1:
-                    self._note(f"{self.rank}.done").touch()
-                    while not all(self._note(f"{rank}.done").exists() for rank in range(self.size)):
-                        if self._failure:
-                            raise InputError(self._failure)
-                        while_waiting()
-                        time.sleep(POLL_SECONDS)
+            except BaseException as error:
+                self._aborted.set()
+                self._announce(error)
+                raise
             finally:
-                over.set()
-                watcher.join()
-        except BaseException as error:
-            if self._failure:
-                raise InputError(self._failure) from None
-            with suppress(OSError):  # on a full disk, the others see this rank's lock come free instead
-                write_whole(self._session / f"{self.rank}.failed", self._message(error).encode())
+                done.set()
+                thread.join()
+        except (SystemExit, RankError):
+            if self.failure:
+                raise RankError(self.failure) from None
             raise
 
-    def _note(self, name: str) -> Path:
-        return self._session / f"{self._round}-{name}"
+    def _answer(self) -> None:
+        while self.rank == 0 and self.size > 1 and self._messages.has(f"call/{self._answered + 1}"):
+            self._answered += 1
+            method, arguments, keywords = self._messages.receive(f"call/{self._answered}")
+            self._messages.send(f"answer/{self._answered}", self.call(method, *arguments, **keywords))
 
-    def _watch(self, over: threading.Event) -> None:
-        while self.size > 1 and not over.wait(POLL_SECONDS):
-            for rank in set(range(self.size)) - {self.rank}:
-                try:
-                    with FileLock(self._session / f"{rank}.lock", timeout=0):
-                        gone = True
-                except Timeout:
-                    gone = False
-                if (note := self._session / f"{rank}.failed").exists() or gone:
-                    self._failure = note.read_text("utf-8") if note.exists() else f"rank {rank} died"
-                    _thread.interrupt_main(signal.SIGTERM)
-                    return
+    def _heartbeat(self) -> Callable[[], None]:
+        """A step that beats, and raises if a rank has failed. Rank 0 listens to all the others, and they to it."""
+        peers = [0] if self.rank else range(1, self.size)
+        keys = [f"beat/{peer}" for peer in peers]
+        for key in keys:
+            self._store.add(key, 0)
+        # Silence is counted in this rank's own beats, so that a job which is suspended as a whole survives.
+        heard: dict[int, tuple[bytes, int]] = {}
 
-    def _message(self, error: BaseException) -> str:
-        if not isinstance(error, Exception):
-            return f"rank {self.rank} was stopped"
-        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        return f"rank {self.rank} failed: {kind}{one_line(error)}"
+        def beat() -> None:
+            with reaching_the_store():
+                now = self._store.add(f"beat/{self.rank}", 1)
+                if self._store.check(["failure"]):
+                    raise RankError(self._store.get("failure").decode())
+                beats = self._store.multi_get(keys)
+            for peer, beats_so_far in zip(peers, beats, strict=True):
+                if peer not in heard or heard[peer][0] != beats_so_far:
+                    heard[peer] = beats_so_far, now
+                elif (now - heard[peer][1]) * POLL_SECONDS > SILENT_SECONDS:
+                    raise RankError(f"rank {peer} died: it has been silent for {SILENT_SECONDS:g} seconds")
+
+        return beat
+
+    def _announce(self, error: BaseException) -> str:
+        """Tell the other ranks of an error, unless an earlier one is known. Returns the job's first."""
+        if isinstance(error, RankError):
+            cause = str(error)
+        elif isinstance(error, Exception):
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            cause = f"rank {self.rank} failed: {kind}{one_line(error)}"
+        else:
+            cause = f"rank {self.rank} was stopped"
+        if self.size > 1:
+            with suppress(distributed.DistError):
+                return self._store.compare_set("failure", "", cause.encode(errors="replace").decode()).decode()
+        return cause
+
+    def _leave(self) -> None:
+        """Rank 0 leaves last, since the store may end with it, and removes the keys."""
+        self._store.add("left", 1)
+        if self.rank:
+            return
+        deadline = time.monotonic() + (GRACE_SECONDS if self._aborted.is_set() else SILENT_SECONDS)
+        while self._store.add("left", 0) < self.size:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(POLL_SECONDS / 10)
+        for key in ("left", "calls", "failure", *(f"beat/{rank}" for rank in range(self.size))):
+            self._store.delete_key(key)

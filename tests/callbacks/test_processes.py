@@ -16,7 +16,7 @@ from certgap.evaluation.metrics import R50
 from certgap.evaluation.run import Result
 from tests import killing
 from tests.oracles import outcome
-from tests.torchrun import torchrun
+from tests.torchrun import torchrun_nodes
 
 
 def scripted(*script):
@@ -50,10 +50,13 @@ def test_a_copied_mailbox_is_its_own_and_a_failed_test_leaves_no_result():
     assert second.get() is None
 
 
-def test_torchrun_with_a_rank_that_outlasts_the_collective_timeout():
-    torchrun(__file__)
-    killing.finish(Path("one"), 1, images=1, attacks=scripted("attack"))
-    assert outcome("torchrun") == outcome("one")
+def test_two_nodes_with_no_folder_in_common_and_a_rank_that_outlasts_the_collective_timeout():
+    for folder in (nodes := [Path("first"), Path("second")]):
+        folder.mkdir()
+    torchrun_nodes(__file__, nodes)
+    killing.finish(Path("one"), 1, images=64, attacks=scripted("attack"))
+    assert outcome("first/run-0") == outcome("one")
+    assert list(Path("second").iterdir()) == [Path("second/pid-1")]  # which its attack wrote
 
 
 def test_killed_runs_resume_to_the_same_outcome():
@@ -82,11 +85,6 @@ def test_a_failing_rank_ends_the_job_with_its_error(failure, message):
     assert process.exitcode not in (0, None) and message in Path("run.err").read_text()
 
 
-def test_ranks_without_a_shared_folder_fail_clearly():
-    (process := killing.start(Path("run"), 2, callbacks=[killing.OwnDisk()])).join(60)
-    assert process.exitcode == 1 and "one shared folder" in Path("run.err").read_text()
-
-
 if __name__ == "__main__":
     from datetime import timedelta
 
@@ -97,4 +95,7 @@ if __name__ == "__main__":
     assert metric.compute() == 1.5
 
     distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=10))
-    killing.evaluate(Path("torchrun"), 2, images=1, attacks=scripted("dawdle", "dawdle"), strategy="ddp")
+    folder, attacks = Path(f"run-{distributed.get_rank()}"), scripted("pause", "dawdle")
+    result = killing.evaluate(folder, images=64, attacks=attacks, strategy="ddp", nodes=2)
+    distributed.all_gather_object(results := [None, None], result)
+    assert results[0] == results[1]

@@ -32,8 +32,11 @@ class WrongUntilDistrusted(SmoothedModel):
         found, self.groups = super().certify(images, seed), self.groups + 1
         rank = distributed.get_rank() if distributed.is_initialized() else 0
         script = Path("script").read_text().split()
+        while self.screening and script[0] == "1" and rank == 0 and not Path("failed").exists():
+            time.sleep(0.01)  # so that rank 1 gets a group
         if self.screening and script[:2] == [str(rank), str(self.groups)]:
             self.execution["failed_audit"], self.screening = True, False
+            Path("failed").touch()
             if "die" in script:
                 while "discredited" not in Path("run/run.json").read_text():
                     time.sleep(0.01)
@@ -59,10 +62,11 @@ def test_every_record_is_done_again(processes, script):
     assert outcome("run") == outcome("float32") and True in failed_audits("run")
 
 
-def test_a_kill_in_the_group_that_failed_does_not_lose_the_failure():
+@pytest.mark.parametrize(("processes", "script"), [(1, "0 3 die"), (2, "1 1 die")])
+def test_a_kill_in_the_group_that_failed_does_not_lose_the_failure(processes, script):
     killing.finish(Path("float32"), 1)
-    Path("script").write_text("0 3 die")
-    (process := killing.start(Path("run"), 1, certifier=Stub(300))).join(60)
+    Path("script").write_text(script)
+    (process := killing.start(Path("run"), processes, certifier=Stub(300))).join(60)
     process.kill()
     with pytest.raises(InputError, match="audit failed"):
         load_run("run")
