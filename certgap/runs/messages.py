@@ -13,7 +13,7 @@ from torch import distributed
 from certgap.errors import InputError, one_line
 
 POLL_SECONDS = 0.05
-#: TCPStore drops the connection at a value of 8 MiB.
+#: TCPStore drops the connection at a value of more than 8 MiB.
 PART_BYTES = 1 << 22
 
 

@@ -24,6 +24,8 @@ T = TypeVar("T")
 SILENT_SECONDS = 30.0
 #: After a failure, how long rank 0, which may host the store, gives the others to read the cause.
 GRACE_SECONDS = 2.0
+#: How often rank 0 looks for calls, for which a rank waits once a group.
+ANSWER_SECONDS = 0.01
 
 
 class Ranks:
@@ -80,7 +82,7 @@ class Ranks:
     def serving(self, served: object) -> Iterator[None]:
         """Let every rank `call` the methods of rank 0's object, even while rank 0 is busy. Ends when all are done."""
         self._served = served
-        with self.in_background(self._answer):
+        with self.in_background(self._answer, ANSWER_SECONDS if self.size > 1 else POLL_SECONDS):
             yield
             self.gather(None)
 
@@ -98,13 +100,13 @@ class Ranks:
         return result
 
     @contextmanager
-    def in_background(self, step: Callable[[], None]) -> Iterator[None]:
+    def in_background(self, step: Callable[[], None], pause: float = POLL_SECONDS) -> Iterator[None]:
         """Repeat a step in a thread, since a group can keep the main one busy for minutes. Its error ends the job."""
         done = threading.Event()
 
         def repeat() -> None:
             try:
-                while not done.wait(POLL_SECONDS):
+                while not done.wait(pause):
                     step()
             except Exception as error:
                 if not self._aborted.is_set():
@@ -181,6 +183,6 @@ class Ranks:
         while self._store.add("left", 0) < self.size:
             if time.monotonic() > deadline:
                 return
-            time.sleep(POLL_SECONDS / 10)
+            time.sleep(ANSWER_SECONDS)
         for key in ("left", "calls", "failure", *(f"beat/{rank}" for rank in range(self.size))):
             self._store.delete_key(key)

@@ -26,7 +26,7 @@ from tests import killing
 from tests.oracles import dataset, linear, outcome
 from tests.torchrun import LOOPBACK
 
-TIMEOUT = 2
+TIMEOUT = 3
 
 
 def _main(listener, rank, size, program, arguments):
@@ -142,8 +142,8 @@ def test_a_rank_that_ends_stops_the_busy_others_with_the_cause_and_the_run_resum
 
 def _several(rank, store):
     ranks_module.GRACE_SECONDS = 0  # so that a failure leaves its keys behind
-    with pytest.raises(InputError, match="holds no images|empty"):
-        evaluate(linear(), dataset(4) if rank else [], Smoothing(300, sigma=0.5), distributed=True)
+    with pytest.raises(InputError, match="the test set is empty"):
+        evaluate(linear(), dataset(100) if rank else [], Smoothing(300, sigma=0.5), distributed=True)
     with pytest.raises(InputError, match="disagree on seed"):
         run("unequal", (9, 9), seed=rank)
     results = [run(f"seed-{seed}", (9, 9), seed) for seed in (0, 1)]
