@@ -24,8 +24,10 @@ from torch.utils.data import (
 )
 
 from certgap.attacks import Attack
+from certgap.callbacks.logged import log_metrics
 from certgap.callbacks.mailbox import Mailbox
-from certgap.callbacks.tensorboard import log_figures, scalars
+from certgap.callbacks.tensorboard import log_figures
+from certgap.callbacks.tested import completed
 from certgap.certification import Certifier, Smoothing
 from certgap.errors import InputError
 from certgap.evaluation.randomness import borrowed_generators
@@ -33,14 +35,12 @@ from certgap.evaluation.run import Result, Settings, evaluate
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import with_norm
 from certgap.execution.modes import eval_mode
+from certgap.geometry import Norm
 from certgap.lightning_modules import CertifiedModule, slurm
 from certgap.networks.weights import check_intact
 from certgap.reporting import console_summary, load_run, write_report
 from certgap.runs.folder import REPORT, local_path
 from certgap.runs.signals import TERMINATED
-
-#: The metrics that `Trainer.test` returns and prints. Loggers get all of them.
-HEADLINES = ("accuracy", "acr", "success", "r50", "r50_of_all", "percent_c")
 
 
 class CertifyAttackCallback(Callback):
@@ -56,6 +56,8 @@ class CertifyAttackCallback(Callback):
         judge_samples: The fresh draws on which each example is tested.
         output_dir: The run folder. By default it is named from a hash of whatever determines the results.
         seed: Seeds all noise.
+        radii: Decide only these radii, such as [0.1, "8/255"], and do no more work. ACR, %-C and the like are then
+            missing.
     """
 
     def __init__(
@@ -67,10 +69,11 @@ class CertifyAttackCallback(Callback):
         judge_samples: int = 10_000,
         output_dir: str | Path | None = None,
         seed: int = 0,
+        radii: Sequence[float | str] | None = None,
     ) -> None:
         indices = indices.tolist() if hasattr(indices, "tolist") else indices  # type: ignore[union-attr]
-        self.settings = Settings(images, indices, attacks, judge_samples, output_dir, seed)
-        if certifier is not None:
+        self.settings = Settings(images, indices, attacks, judge_samples, output_dir, seed, radii)
+        if certifier is not None and certifier.norm is not None:  # or else the module will tell it
             self.settings.attacks_for(certifier)
         self.certifier = certifier
         self._mailbox = Mailbox()
@@ -135,7 +138,7 @@ class CertifyAttackCallback(Callback):
             pl_module.network if type(pl_module).forward is CertifiedModule.forward else pl_module,  # type: ignore[arg-type]
             loader.dataset,
             self._certifier(pl_module),
-            self.settings,
+            replace(self.settings, tested=completed(self.settings.tested, trainer, pl_module, loader.dataset)),
             root=trainer.default_root_dir,
             collate=loader.collate_fn,
             distributed=trainer.world_size > 1,
@@ -143,14 +146,10 @@ class CertifyAttackCallback(Callback):
             on_complete=lambda path: write_report([finished(path)], path / REPORT),
         )
         self._keep(trainer, result)
-        values = scalars(result.summary["metrics"])
-        headlines = {key: values.pop(key) for key in list(values) if key.rpartition("/")[2] in HEADLINES}
-        # Every rank has the same values, so the reduction changes nothing.
-        pl_module.log_dict(headlines, sync_dist=True, reduce_fx="max")
+        log_metrics(pl_module, result)
         if trainer.is_global_zero:
             run = finished(result.path)
             for logger in trainer.loggers:
-                logger.log_metrics(values, trainer.global_step)
                 if isinstance(logger, TensorBoardLogger):
                     log_figures(logger.experiment, run, trainer.global_step)
             text = f"\n{console_summary(run)}\n\nResults: {result.path}\nReport:  {result.path / REPORT}"
@@ -169,8 +168,8 @@ class CertifyAttackCallback(Callback):
             if (sigma := getattr(module, "sigma", None)) is None:
                 raise InputError(f"{type(module).__name__} has no sigma: use Smoothing(sigma=...)")
             return replace(certifier, sigma=sigma)
-        if certifier.norm is None and isinstance(norm := getattr(module, "norm", None), Real):  # and not a layer
-            return with_norm(certifier, float(norm))
+        if certifier.norm is None and isinstance(norm := getattr(module, "norm", None), Real | Norm):  # not a layer
+            return with_norm(certifier, norm if isinstance(norm, Norm) else float(norm))
         if certifier.norm is None and isinstance(module, CertifiedModule):
             return with_norm(certifier, with_norm(module.certifier()).norm)
         return certifier

@@ -1,4 +1,5 @@
-# The small IBP network on MNIST, verified at L∞ 0.1. Attacks are L2 only, so none runs.
+# The small IBP network on MNIST, verified at L∞ 0.1, and attacked in L∞.
+# For the usual table, test it with `--evaluation.radii '[0.1]' --evaluation.images null`.
 model:
   class_path: IBPModule
   init_args:
@@ -19,4 +20,3 @@ trainer:
   default_root_dir: runs/mnist-ibp-linf
 evaluation:
   images: 200
-  attacks: {}

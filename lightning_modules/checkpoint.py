@@ -12,7 +12,7 @@ from certgap.errors import InputError
 from certgap.lightning_modules.trained_on import TrainedOn
 from certgap.networks.weights import read_file
 
-FORMAT = 1
+FORMAT = 2
 KEY = "certgap"
 
 
@@ -22,8 +22,9 @@ def describe(
     data: dict[str, Any] | None,
     unfinished: list[int] | None,
     job: str | None,
+    seed: int | None,
 ) -> dict[str, Any]:
-    """The entry. A checkpoint may lack `data`, `unfinished` and `job`.
+    """The entry.
 
     Args:
         module: The name of the module's class.
@@ -31,18 +32,20 @@ def describe(
         data: The fields of a `TrainedOn`.
         unfinished: The steps done and planned, or None at the end of a training.
         job: The id of the SLURM job that writes it.
+        seed: The seed with which the training started, if it had one.
     """
-    return {"format": FORMAT, "module": module, "network": network, "data": data, "unfinished": unfinished, "job": job}
+    entry = {"module": module, "network": network, "data": data, "unfinished": unfinished, "job": job, "seed": seed}
+    return {"format": FORMAT} | entry
 
 
 def trained_on(entry: Mapping[str, Any]) -> TrainedOn | None:
     """The training data that an entry describes, if it does."""
-    data = entry.get("data")
+    data = entry["data"]
     return TrainedOn(**{f.name: data[f.name] for f in fields(TrainedOn) if f.name in data}) if data else None
 
 
 def description(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The entry of a checkpoint that this version can read."""
+    """The entry of a checkpoint that this version can read, in today's format."""
     if KEY not in checkpoint or "state_dict" not in checkpoint:
         raise InputError(
             "the checkpoint was not written by certgap; load others by --weights, or a Network's `weights` and `preset`"
@@ -51,7 +54,12 @@ def description(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
         raise InputError(
             f"the checkpoint has format version {found}, and this certgap reads up to {FORMAT}: upgrade it"
         )
-    return checkpoint[KEY]
+    return _from_1(checkpoint[KEY]) if found == 1 else checkpoint[KEY]
+
+
+def _from_1(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 had no seed, and could lack the data, the steps and the job."""
+    return {**dict.fromkeys(("data", "unfinished", "job", "seed")), **entry, "format": 2}
 
 
 def read(source: str | Path | IO[bytes], weights_only: bool) -> Mapping[str, Any]:

@@ -1,6 +1,7 @@
 """A module whose checkpoints describe it, and which holds later data to what it was trained on."""
 
 import inspect
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -28,6 +29,8 @@ class CheckpointedModule(LightningModule):
         super().__init__()
         #: The data behind the weights, from a training or a checkpoint. Set it to None to test on any other.
         self.trained_on: TrainedOn | None = None
+        #: The seed with which the training started, if `seed_everything` set one.
+        self.training_seed: int | None = None
         #: The steps done and planned, if the weights are from before the end of their training.
         self._unfinished: list[int] | None = None
 
@@ -71,7 +74,7 @@ class CheckpointedModule(LightningModule):
         spec = self.network.spec if type(self.network) is Network else None
         data = asdict(self.trained_on) if self.trained_on else None
         checkpoint[checkpoints.KEY] = checkpoints.describe(
-            type(self).__name__, spec, data, self._unfinished, slurm.job()
+            type(self).__name__, spec, data, self._unfinished, slurm.job(), self.training_seed
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -81,7 +84,8 @@ class CheckpointedModule(LightningModule):
             for name in ("mean", "std"):
                 if (own := self.network.spec[name]) != (stored := entry["network"][name]):
                     raise InputError(f"the network's {name} is {own}, but the checkpoint's weights need {stored}")
-        self.trained_on, self._unfinished = checkpoints.trained_on(entry), entry.get("unfinished")
+        self.trained_on, self._unfinished = checkpoints.trained_on(entry), entry["unfinished"]
+        self.training_seed = entry["seed"]
         if self._trainer is not None:
             self._supply(self.trained_on)
 
@@ -95,6 +99,9 @@ class CheckpointedModule(LightningModule):
     def on_train_start(self) -> None:
         if self.trainer.ckpt_path:
             self._check_classes(self.trainer.train_dataloader)
+        else:
+            seed = os.environ.get("PL_GLOBAL_SEED", "")
+            self.training_seed = int(seed) if seed.isdecimal() else None
 
     def on_train_end(self) -> None:
         self._note_training()

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -25,9 +26,11 @@ from certgap.cli.saving import LOGS, LastCheckpoint, SaveConfig, is_remote, vers
 from certgap.datamodules.base import ImageDataModule  # with its package, so that short class names resolve
 from certgap.errors import InputError, one_line
 from certgap.evaluation.run import Settings
+from certgap.evaluation.tested import Tested
 from certgap.execution.hardware import has_bf16
 from certgap.lightning_modules import CertifiedModule
 from certgap.networks.weights import Preset, load_weights
+from certgap.runs.redaction import command_line
 from certgap.runs.signals import TERMINATED
 
 
@@ -35,7 +38,7 @@ def run(arguments: list[str]) -> None:
     """Run a command line that starts with `fit`, `validate` or `test`."""
     quieten_lightning()
     try:
-        _CLI(prepare(arguments))
+        _CLI(prepare(arguments), command_line(["certgap", *arguments]))
     except SIGTERMException:  # whose status is 0, after which a script would go on with a half-trained model
         print("Stopped. To resume a training, give its last checkpoint as --ckpt_path.", file=sys.stderr)
         sys.exit(TERMINATED)
@@ -85,8 +88,8 @@ class _Parser(LightningArgumentParser):
 
 
 class _CLI(LightningCLI):
-    def __init__(self, arguments: Arguments) -> None:
-        self.arguments = arguments
+    def __init__(self, arguments: Arguments, command: str) -> None:
+        self.arguments, self.command = arguments, command
         super().__init__(
             CertifiedModule,
             subclass_mode_model=True,
@@ -139,6 +142,12 @@ class _CLI(LightningCLI):
         same = all(self.arguments.trained_with.get(name, now) == now for name, now in self.model.hparams.items())
         return self.arguments.checkpoint if same and self.arguments.module == type(self.model).__name__ else None
 
+    def _tested(self) -> Tested:
+        """What only the command line knows."""
+        network = self._get(self.config, "model.init_args.network.init_args.weights")
+        weights = self._get(self.config, "weights") or network
+        return Tested(checkpoint=str(weights) if isinstance(weights, str | Path) else None, command=self.command)
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = {**self._get(self.config_init, "trainer"), **kwargs}
         given = settings["callbacks"] or []
@@ -151,6 +160,9 @@ class _CLI(LightningCLI):
             raise InputError(
                 "set up the evaluation either under `evaluation` or among the trainer's callbacks, not both"
             )
+        for callback in (*given, *extra):
+            if isinstance(callback, CertifyAttackCallback):
+                callback.settings = replace(callback.settings, tested=self._tested())
         on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
         wants_bar = settings["enable_progress_bar"] is not False and not settings["barebones"]
         if wants_bar and not any(isinstance(callback, ProgressBar) for callback in given):

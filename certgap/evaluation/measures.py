@@ -18,8 +18,18 @@ def median(values: Floats) -> float:
 
 
 def mean(values: Floats | Flags) -> float:
-    """The mean, or the share of flags that are set."""
+    """The mean, in float64."""
     return float(np.mean(values, dtype=np.float64)) if len(values) else math.nan
+
+
+def share(flags: Flags) -> float:
+    """The share of flags that are set."""
+    return mean(flags)
+
+
+def count(flags: Flags) -> int:
+    """Their number."""
+    return int(flags.sum())
 
 
 def success(distance: Floats) -> float:
@@ -28,8 +38,13 @@ def success(distance: Floats) -> float:
 
 
 def r50(distance: Floats) -> float:
-    """The median distance of the successes. It flatters an attack that fails on hard images; see `median`."""
+    """The median distance of the successes. It flatters an attack that fails on hard images; see `r50_of_all`."""
     return median(distance[np.isfinite(distance)])
+
+
+def r50_of_all(distance: Floats) -> float:
+    """The median distance, with a failure as infinite."""
+    return median(distance)
 
 
 def gaps_in_percent(distance: Floats, radius: Floats) -> Floats:
@@ -49,10 +64,20 @@ def best_shares(distances: Floats) -> list[float]:
     return [mean(credit) for credit in (wins / np.maximum(wins.sum(1, keepdims=True), 1)).T]
 
 
+def best_share(distances: Floats, of: int) -> float:
+    """That of one column."""
+    return best_shares(distances)[of]
+
+
 def paired_ratios(distance: Floats, other: Floats) -> Floats:
     """The ratios of two attacks' distances, on the images that both broke."""
     common = np.isfinite(distance) & np.isfinite(other) & (other > 0)
     return distance[common] / other[common]
+
+
+def paired_ratio(distance: Floats, other: Floats) -> float:
+    """The median of those."""
+    return median(paired_ratios(distance, other))
 
 
 def average_certified_radius(radius: Floats, correct: Flags) -> float:

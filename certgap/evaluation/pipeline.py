@@ -63,17 +63,21 @@ class Pipeline:
         seconds = (time.perf_counter() - started) / len(indices)
         predictions = [None if value == ABSTAIN else value for value in found.prediction.tolist()]
         votes = [None] * len(indices) if found.votes is None else found.votes.tolist()
+        counted = getattr(found, "draws", None)
+        draws = [None] * len(indices) if counted is None else counted.tolist()
         columns = (indices, labels.tolist(), predictions, found.radius.tolist(), found.at_ceiling.tolist(), votes)
-        return [replace(Record(*values), seconds=seconds) for values in zip(*columns, strict=True)]
+        records = [Record(*values) for values in zip(*columns, strict=True)]
+        return [replace(record, seconds=seconds, draws=count) for record, count in zip(records, draws, strict=True)]
 
     def attack(
         self, records: list[Record], images: Tensor, attacks: Mapping[str, Attack]
     ) -> tuple[list[Record], dict[str, np.ndarray]]:
         """The records with these attacks added, and the examples by the paths that the records give them."""
-        rows = [row for row, record in enumerate(records) if record.correct]
         records = list(records)
         examples: dict[str, np.ndarray] = {}
-        for name, attack in attacks.items() if rows else ():
+        for name, attack in attacks.items():
+            # A group that is done again takes the same images as before, and so gets the same noise.
+            rows = [row for row, r in enumerate(records) if name in r.attacks or r.lacks(name, self.radii)]
             size = max(min(MAX_STEP_LOGITS // self._logits_a_step(attack), ATTACKED_VALUES // images[0].numel()), 1)
             for start in range(0, len(rows), size):
                 part = rows[start : start + size]

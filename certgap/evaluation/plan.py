@@ -32,10 +32,10 @@ def prepare(folder: RecordFolder, wanted: dict[str, Any], indices: list[int]) ->
         stored = folder.drop_attack(name)
 
     def has(index: int, name: str) -> bool:
-        if index not in stored or not stored[index].correct:
-            return index in stored
+        if index not in stored or stored[index].lacks(name, manifest["settings"]["radii"] or ()):
+            return False
         attempt = stored[index].attacks.get(name)
-        return attempt is not None and (attempt.example is None or folder.example(name, index) is not None)
+        return attempt is None or attempt.example is None or folder.example(name, index) is not None
 
     todo, size = [], manifest["group_size"]
     for group in (indices[start : start + size] for start in range(0, len(indices), size)):
@@ -85,6 +85,6 @@ def _merged(
         if name in started
         and known.get(name, code) != code
         and old["settings"]["attacks"].get(name) == wanted["settings"]["attacks"][name]
-        and not (certified and all(name in record.attacks for record in stored.values() if record.correct))
+        and not (certified and not any(r.lacks(name, old["settings"]["radii"] or ()) for r in stored.values()))
     ]
     return manifests.merge(old, wanted, started - set(mended), str(folder.path)), mended

@@ -170,6 +170,13 @@ class Selection:
         names = getattr(self._source(), "classes", None)
         return [str(name) for name in names] if isinstance(names, list | tuple) else None
 
+    def origin(self) -> dict[str, str | None]:
+        """The class of the data set, and its split if it tells it as torchvision's do."""
+        source = self._source()
+        train = getattr(source, "train", None)
+        split = ("train" if train else "test") if isinstance(train, bool) else None
+        return {"dataset": type(source).__name__, "split": split}
+
     def _source(self) -> Dataset[Any]:
         dataset = self.dataset
         while isinstance(dataset, Subset):

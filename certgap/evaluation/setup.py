@@ -1,7 +1,7 @@
 """A run as one rank holds it: its checked parts, its manifest, the work on a group, and the summary."""
 
-import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,25 @@ from certgap.certification import Certifier, Job
 from certgap.errors import InputError
 from certgap.evaluation.gallery import write_gallery
 from certgap.evaluation.pipeline import Pipeline
+from certgap.evaluation.radii import Scale
 from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings
 from certgap.evaluation.summary import summarise
 from certgap.execution.modes import frozen_copy, true_float32
+from certgap.networks import Network
 from certgap.runs import probes
-from certgap.runs.folder import FORMAT, SUMMARY
+from certgap.runs.folder import SUMMARY
 from certgap.runs.identity import hash_code, hash_weights
 from certgap.runs.libraries import versions
 from certgap.runs.manifest import describe
+from certgap.runs.migrations import FORMAT
+
+
+def network_name(network: nn.Module) -> str:
+    """A `Network`'s architecture, or the class of any other."""
+    return network.spec["name"] if isinstance(network, Network) else type(network).__name__
 
 
 class Setup:
@@ -32,13 +40,21 @@ class Setup:
     def __init__(
         self, network: nn.Module, selection: Selection, certifier: Certifier, settings: Settings, device: torch.device
     ) -> None:
-        self.selection, self.attacks, self.linf = selection, settings.attacks_for(certifier), certifier.norm == math.inf
-        sample = selection.sample().to(device)
-        model = certifier.bind(network, Job(sample, len(selection.indices), settings.seed))
+        self.selection, self.attacks = selection, settings.attacks_for(certifier)
+        sample, guarantee, radii = selection.sample().to(device), certifier.guarantee, settings.asked
+        model = certifier.bind(network, Job(sample, len(selection.indices), settings.seed, radii))
+        if radii and radii[-1] > model.ceiling:
+            raise InputError(
+                f"radii has {radii[-1]}, above {model.ceiling:.6g}, the largest {guarantee.norm.name} radius that "
+                f"can be certified here: ask for less{', or give the certifier more draws' * guarantee.noisy}"
+            )
         with true_float32(device):
             logits = probes.logits(frozen := frozen_copy(network), sample)
             no_gradient = probes.why_no_gradient(frozen, sample) if self.attacks else None
-        self.pipeline = Pipeline(model, int(settings.judge_samples), int(settings.seed), no_gradient)
+        self.pipeline = Pipeline(
+            model, int(settings.judge_samples), int(settings.seed), no_gradient, guarantee.norm, radii
+        )
+        evident = selection.origin() | {"network": network_name(network)}
         self._device, self._versions = device, versions()
         #: What this call asks for. The folder's manifest may hold more attacks.
         self.manifest: dict[str, Any] = {
@@ -51,6 +67,11 @@ class Setup:
                 "images": len(selection.indices),
                 "images_sha256": selection.fingerprint(model.classes, sample.shape[1:]),
                 "weights_sha256": hash_weights(network),
+                "radii": list(radii) or None,
+            },
+            "guarantee": vars(guarantee) | {"norm": guarantee.norm.name},
+            "tested": {
+                key: evident.get(key) if told is None else told for key, told in asdict(settings.tested).items()
             },
             "code": {
                 "network": hash_code(network),
@@ -86,12 +107,12 @@ class Setup:
         """Sort the records, and write the summary, which marks the run as complete."""
         manifest, records = folder.read_manifest() or self.manifest, list(folder.read_records().values())
         names = list(manifest["settings"]["attacks"])
-        whole = all(record.attacks.keys() >= set(names) for record in records if record.correct)
+        whole = not any(record.lacks(name, self.pipeline.radii) for record in records for name in names)
         if not whole or [record.index for record in records] != self.selection.indices:
             raise InputError(f"records went missing from {folder.path} during the run; run the same command again")
         folder.write_records(records)
         write_gallery(folder, records, lambda indices: self.selection.read(indices)[0].numpy())
-        summary = manifest | {"metrics": summarise(records, names, self.linf)}
+        summary = manifest | {"metrics": summarise(records, names, Scale.of(manifest))}
         folder.write_json(SUMMARY, summary)
         if on_complete:
             with folder.writing():

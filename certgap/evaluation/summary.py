@@ -1,7 +1,7 @@
 """From records to every metric of a run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,8 @@ import numpy as np
 
 from certgap.evaluation import measures
 from certgap.evaluation.measures import Flags, Floats
+from certgap.evaluation.radii import Scale
 from certgap.evaluation.records import Record
-
-L2_RADII = (0.0, 0.1, 0.25, 0.3, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)
-LINF_RADII = (0.0, 1 / 255, 2 / 255, 4 / 255, 8 / 255, 0.05, 0.1, 0.2, 0.3)
 
 
 @dataclass(frozen=True)
@@ -45,69 +43,101 @@ class Columns:
         )
 
 
-def summarise(records: Sequence[Record], attacks: Sequence[str], linf: bool = False) -> dict[str, Any]:
+class Term:
+    """A metric before it is worked out: its measure, the columns that it reads, and its settings.
+
+    The summary takes its value, and the callback makes a torchmetrics object of it.
+    """
+
+    def __init__(self, measure: Callable[..., float], *columns: np.ndarray, **options: Any) -> None:
+        self.measure, self.columns, self.options = measure, columns, options
+
+    def value(self) -> float | None:
+        """None if it is missing or infinite."""
+        value = self.measure(*self.columns, **self.options)
+        return value if math.isfinite(value) else None
+
+
+def summarise(records: Sequence[Record], attacks: Sequence[str], scale: Scale | None = None) -> dict[str, Any]:
     """Every metric, as JSON values. One that is missing or infinite is None."""
+
+    def values(tree: Any) -> Any:
+        return {key: values(item) for key, item in tree.items()} if isinstance(tree, dict) else tree and tree.value()
+
+    return values(terms(records, attacks, scale or Scale()))
+
+
+def terms(records: Sequence[Record], attacks: Sequence[str], scale: Scale) -> dict[str, Any]:
+    """The tree of the summary, with a `Term` for each metric, or None where the records cannot tell it."""
     columns = Columns.of(records, attacks)
-    radius, correct = columns.radius, columns.correct
-    radii = LINF_RADII if linf else L2_RADII
-    metrics: dict[str, Any] = {
-        "images": len(records),
-        "accuracy": measures.mean(correct),
-        "abstention": measures.mean(~correct & ~columns.wrong),
-        "at_ceiling": measures.mean(columns.at_ceiling),
-        "acr": measures.average_certified_radius(radius, correct),
-        "median_radius": measures.median(radius[correct]),
-        "seconds": measures.median(np.array([record.seconds for record in records])),
-        "certified_accuracy": {f"{at:.4g}": measures.certified_accuracy(radius, correct, at) for at in radii},
-        "attacked": int(correct.sum()) if attacks else 0,
-        "attacks": {},
-    }
-    if not attacks:
-        return _plain(metrics)
+    radius, correct, least = columns.radius, columns.correct, columns.least
+    radii = scale.radii(radius[correct].max(initial=0), least[np.isfinite(least)].max(initial=0))
+    tried = {name: np.array([name in record.attacks for record in records], bool) for name in attacks}
 
-    def of_distances(distance: Floats) -> dict[str, Any]:
+    def searched(**metrics: Term) -> dict[str, Term | None]:
+        """These need the largest radius or the smallest distance, which a run with `radii` does not look for."""
+        return dict.fromkeys(metrics) if scale.asked else {**metrics}
+
+    def of_distances(distance: Floats) -> dict[str, Term | None]:
         below_ceiling = correct & ~columns.at_ceiling
-        return {
-            "success": measures.success(distance[correct]),
-            "r50": measures.r50(distance[correct]),
-            "r50_of_all": measures.median(distance[correct]),
-            "percent_c": measures.percent_c(distance[correct], radius[correct]),
-            "percent_c_below_ceiling": measures.percent_c(distance[below_ceiling], radius[below_ceiling]),
-            "alarms": int((distance < radius).sum()),
-        }
+        return searched(
+            success=Term(measures.success, distance[correct]),
+            r50=Term(measures.r50, distance[correct]),
+            r50_of_all=Term(measures.r50_of_all, distance[correct]),
+            percent_c=Term(measures.percent_c, distance[correct], radius[correct]),
+            percent_c_below_ceiling=Term(measures.percent_c, distance[below_ceiling], radius[below_ceiling]),
+        ) | {"alarms": Term(measures.count, distance < radius)}
 
-    shares = measures.best_shares(np.stack(list(columns.distances.values()), 1)[correct])
-    for (name, distance), best in zip(columns.distances.items(), shares, strict=True):
-        attempts = [record.attacks[name] for record in records if name in record.attacks]
+    def of_attack(name: str) -> dict[str, Any]:
+        distance, attempts = columns.distances[name], [r.attacks[name] for r in records if name in r.attacks]
         others = {other: values for other, values in columns.distances.items() if other != name}
-        metrics["attacks"][name] = of_distances(distance) | {
-            "proposed": measures.mean(np.array([attempt.status != "failed" for attempt in attempts])),
-            "best": best,
-            "seconds": measures.median(np.array([attempt.seconds for attempt in attempts])),
-            "draws": measures.mean(np.array([attempt.draws for attempt in attempts])),
-            "ratio_to": {key: measures.median(measures.paired_ratios(distance, d)) for key, d in others.items()},
+        rivals = np.stack(list(columns.distances.values()), 1)[correct]
+        return {
+            **of_distances(distance),
+            **searched(
+                proposed=Term(measures.share, np.array([attempt.status != "failed" for attempt in attempts], bool)),
+                best=Term(measures.best_share, rivals, of=list(attacks).index(name)),
+            ),
+            **({"attacked": Term(measures.count, tried[name])} if scale.asked else {}),
+            "seconds": Term(measures.median, np.array([attempt.seconds for attempt in attempts])),
+            "draws": Term(measures.mean, np.array([attempt.draws for attempt in attempts])),
+            "ratio_to": searched(**{key: Term(measures.paired_ratio, distance, d) for key, d in others.items()}),
         }
-    metrics["all_attacks"] = of_distances(columns.least)
-    metrics["accuracy_under_attack"] = {
-        f"{at:.4g}": measures.accuracy_under_attack(columns.least, columns.wrong, at) for at in radii
+
+    metrics: dict[str, Any] = {
+        "images": Term(measures.count, np.ones(len(records), bool)),
+        "accuracy": Term(measures.share, correct),
+        "abstention": Term(measures.share, ~correct & ~columns.wrong),
+        **searched(
+            at_ceiling=Term(measures.share, columns.at_ceiling),
+            acr=Term(measures.average_certified_radius, radius, correct),
+            median_radius=Term(measures.median, radius[correct]),
+        ),
+        "seconds": Term(measures.median, np.array([record.seconds for record in records])),
+        "certified_accuracy": {
+            key: Term(measures.certified_accuracy, radius, correct, at=at) for key, at in radii.items()
+        },
+        "attacked": Term(measures.count, np.any([np.zeros_like(correct), *tried.values()], axis=0)),
+        "attacks": {name: of_attack(name) for name in attacks},
     }
-    return _plain(metrics)
+    if attacks:
+        metrics["all_attacks"] = of_distances(least)
+        metrics["accuracy_under_attack"] = {
+            key: Term(measures.accuracy_under_attack, least, columns.wrong, at=at) for key, at in radii.items()
+        }
+    return metrics
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def alerts(metrics: dict[str, Any], classes: int | None, alpha: float | None) -> list[str]:
-    """What a reader must know before they trust the numbers. `alpha` is None for a deterministic certifier."""
+def alerts(metrics: dict[str, Any], classes: int | None, error: float | None) -> list[str]:
+    """What a reader must know before they trust the numbers. `error` is that of the certifier's guarantee."""
     found = []
     if alarms := metrics.get("all_attacks", {}).get("alarms"):
         meaning = (
-            "The certifier is deterministic, so this proves a bug."
-            if alpha is None
-            else f"Chance explains up to α = {alpha:g} of the images for the certificate, and for each attack."
+            "The certifier states no chance of error, so this may be chance or a bug."
+            if error is None
+            else f"Chance explains up to α = {error:g} of the images for the certificate, and for each attack."
+            if error
+            else "The certifier is deterministic, so this proves a bug."
         )
         found.append(
             f"Alarm: {alarms} of {metrics['attacked']} images have a confirmed example inside their certificate. "

@@ -31,7 +31,10 @@ _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
 
 
 def export(runs: Sequence[Run], folder: str | Path) -> Path:
-    """Write each table as CSV, Markdown and LaTeX, each figure as PDF, and each run as a certification log."""
+    """Write each table as CSV, Markdown and LaTeX, each figure as PDF, and each run as a certification log.
+
+    A run with `radii` gets no log, whose readers would take its radii for the largest ones.
+    """
     folder, runs = local_path("the export's folder", folder), distinctly_named(list(runs))
     if unfinished := [run.name for run in runs if not run.complete]:
         raise InputError(
@@ -39,7 +42,8 @@ def export(runs: Sequence[Run], folder: str | Path) -> Path:
         )
     files = _table_files(certification_table(runs), "") | {"gap.pdf": gap_plot(runs, "pdf").content}
     for run in runs:
-        files[f"{run.name}/certification.tsv"] = format_log(run.records).encode()
+        if not run.scale.asked:
+            files[f"{run.name}/certification.tsv"] = format_log(run.records).encode()
         files |= {f"{run.name}/{plot.key}.pdf": plot.content for plot in attack_plots(run, "pdf")}
         for table in run_tables(run):
             files |= _table_files(table, f"{run.name}/")

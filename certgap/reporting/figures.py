@@ -77,7 +77,8 @@ def _colour(number: int) -> str:
 
 def _reach(runs: Sequence[Run]) -> float:
     """The right end of a radius axis."""
-    values = np.concatenate([part for run in runs for part in (run.columns.radius, run.columns.least)])
+    parts = [run.scale.asked or np.concatenate([run.columns.radius, run.columns.least]) for run in runs]
+    values = np.concatenate(parts)
     return 1.06 * float(values[np.isfinite(values)].max()) or 1.0
 
 
@@ -85,34 +86,40 @@ def gap_plot(runs: Sequence[Run], kind: str) -> Plot:
     """Both bounds on the robust accuracy, against the radius."""
     with matplotlib.rc_context(STYLE):
         canvas = _Canvas(f"{' or '.join(sorted({run.norm for run in runs}))} radius", "accuracy")
-        radii, alone = np.linspace(0, _reach(runs), 400), len(runs) == 1
+        right, alone = _reach(runs), len(runs) == 1
         for number, run in enumerate(runs):
-            columns, colour = run.columns, _colour(number)
+            columns, colour, asked = run.columns, _colour(number), run.scale.asked
+            radii = np.array(asked) if asked else np.linspace(0, right, 400)
+            # Nothing is known between the asked radii, so no line joins them.
+            styles = [{"ls": "", "marker": m, "clip_on": False} for m in "^v"] if asked else [{}, {"ls": "--"}]
             lower = [measures.certified_accuracy(columns.radius, columns.correct, at) for at in radii]
-            canvas.line("certified" if alone else run.name, radii, lower, color=colour, lw=2)
+            canvas.line("certified" if alone else run.name, radii, lower, color=colour, lw=2, **styles[0])
             if run.attacks:
                 upper = [measures.accuracy_under_attack(columns.least, columns.wrong, at) for at in radii]
                 name, shade = ("under attack", _colour(1)) if alone else (None, colour)
-                canvas.line(name, radii, upper, color=shade, lw=2, ls="--")
-                band = canvas.axes.fill_between(radii, lower, upper, color=colour, alpha=0.14, lw=0)
+                canvas.line(name, radii, upper, color=shade, lw=2, **styles[1])
+                fill: Any = canvas.axes.vlines if asked else canvas.axes.fill_between
+                band = fill(radii, lower, upper, color=colour, alpha=0.14, lw=7 if asked else 0)
                 canvas.entries += [(band, "the gap")] * alone
-            if run.manifest.get("ceiling", np.inf) < radii[-1]:
+            if run.manifest.get("ceiling", np.inf) < right:
                 ceiling = [run.manifest["ceiling"]] * 2
                 canvas.line(
                     "ceiling" if alone else None, ceiling, [0, 1.02], color="#555" if alone else colour, lw=1, ls=":"
                 )
-        canvas.as_shares(radii[-1])
-        caption = "Certified accuracy (solid) is a lower bound on the true robust accuracy."
+        canvas.as_shares(right)
+        kinds = sorted({bool(run.scale.asked) for run in runs})
+        below, above = (" or ".join(marks[k] for k in kinds) for marks in (("solid", "▲"), ("dashed", "▼")))
+        caption = f"Certified accuracy ({below}) is a lower bound on the true robust accuracy."
         if any(run.attacks for run in runs):
-            caption += " Accuracy under attack (dashed) is an upper bound, so the truth lies in the band."
-        return canvas.plot(
-            "gap", caption + " A dotted line marks the largest radius that can be certified.", "lower left", kind
-        )
+            caption += f" Accuracy under attack ({above}) is an upper bound, so the truth lies in the band."
+        if any(run.manifest.get("ceiling", np.inf) < right for run in runs):
+            caption += " A dotted line marks the largest radius that can be certified."
+        return canvas.plot("gap", caption, "lower left", kind)
 
 
 def attack_plots(run: Run, kind: str) -> list[Plot]:
-    """The paper's figures, if any example is confirmed."""
-    if not np.isfinite(run.columns.least).any():
+    """The paper's figures, if the smallest distances were looked for and any example is confirmed."""
+    if run.scale.asked or not np.isfinite(run.columns.least).any():
         return []
     with matplotlib.rc_context(STYLE):
         return [_scatter(run, kind), _gap_by_radius(run, kind), _success(run, kind), *_sweep(run, kind)]
@@ -162,7 +169,7 @@ def _sweep(run: Run, kind: str) -> list[Plot]:
     """For each class of attack that ran with several estimates of σ."""
     series = defaultdict(list)
     for name, settings in run.settings["attacks"].items():
-        if true := run.certifier.get("sigma"):
+        if run.stated["noisy"] and (true := run.certifier.get("sigma")):
             series[settings["class"]].append(((settings.get("sigma") or true) / true, run.metrics["attacks"][name]))
     swept = {name: sorted(points, key=lambda p: p[0]) for name, points in series.items() if len(dict(points)) > 1}
     plots = []

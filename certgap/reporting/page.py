@@ -35,8 +35,11 @@ def write_report(runs: Sequence[Run], output: str | Path) -> Path:
                 "run": run,
                 "tables": run_tables(run),
                 "plots": attack_plots(run, "svg"),
+                "confirmed": np.isfinite(run.columns.least).any(),
                 "gallery": _gallery(run),
-                "settings": _flatten({key: run.manifest.get(key, {}) for key in ("settings", "environments")}),
+                "settings": _flatten(
+                    {key: run.manifest.get(key, {}) for key in ("tested", "settings", "environments")}
+                ),
             }
             for run in runs
         ],
@@ -64,12 +67,13 @@ def _png(panel: np.ndarray) -> bytes:
 
 
 def _flatten(manifest: dict[str, Any]) -> list[tuple[str, str]]:
-    """One line for each setting, attack and environment."""
+    """One line for each thing that is known of the test, and each setting, attack and environment."""
 
     def text(value: Any) -> str:
         return ", ".join(f"{k}: {text(v)}" for k, v in value.items()) if isinstance(value, dict) else str(value)
 
-    settings = dict(manifest["settings"])
+    known = manifest["tested"] | manifest["settings"]
+    settings = {name: value for name, value in known.items() if value is not None}
     attacks = [(f"attack {name}", values) for name, values in settings.pop("attacks", {}).items()]
     environments = [("ran with", environment) for environment in manifest["environments"]]
     return [(name, text(value)) for name, value in (*settings.items(), *attacks, *environments)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from certgap.errors import InputError
 from certgap.evaluation.gallery import Exhibit, read_gallery
+from certgap.evaluation.radii import Scale
 from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
 from certgap.evaluation.summary import Columns, alerts, summarise
@@ -38,8 +39,17 @@ class Run:
         return list(self.settings.get("attacks", ()))
 
     @property
+    def stated(self) -> dict[str, Any]:
+        """The guarantee as the certifier stated it."""
+        return self.manifest.get("guarantee", {})
+
+    @property
+    def scale(self) -> Scale:
+        return Scale.of(self.manifest) if self.manifest else Scale()
+
+    @property
     def norm(self) -> str:
-        return "L∞" if self.certifier.get("norm") == "inf" else "L2"
+        return self.scale.norm
 
     @cached_property
     def columns(self) -> Columns:
@@ -48,14 +58,12 @@ class Run:
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """As in `summary.json`, by the same code. A log does not say which radii were at the ceiling."""
-        return summarise(self.records, self.attacks, self.norm == "L∞") | (
-            {} if self.manifest else {"at_ceiling": None}
-        )
+        return summarise(self.records, self.attacks, self.scale) | ({} if self.manifest else {"at_ceiling": None})
 
     @property
     def alerts(self) -> list[str]:
         """What a reader must see before any number."""
-        found = alerts(self.metrics, self.manifest.get("classes"), self.certifier.get("alpha"))
+        found = alerts(self.metrics, self.manifest.get("classes"), self.stated.get("error"))
         if (names := self.manifest.get("class_names")) and len(names) < self.manifest["classes"]:
             found.append(
                 f"The data names {len(names)} classes, and the network has {self.manifest['classes']}: "
@@ -75,12 +83,15 @@ class Run:
         """What the numbers promise, in one sentence."""
         if not self.manifest:
             return "A published log does not record its σ, draws or confidence: its radii hold as its authors state."
-        holds = f"no change of the image within its {self.norm} radius alters the"
-        if "alpha" not in self.certifier:
-            return f"For each image, {holds} network's prediction, and each confirmed example does alter it."
+        error = self.stated["error"]
+        claim = (
+            f"For each image, no change of the image within its {self.norm} radius alters {self.stated['subject']}'s "
+            "prediction, and each confirmed example does alter it"
+        )
+        if error is None:
+            return f"{claim}; the certifier does not state its chance of error."
         return (
-            f"For each image, {holds} smoothed classifier's prediction, and each confirmed example does alter it; "
-            f"each such statement is wrong with a probability of at most {self.certifier['alpha']:g}."
+            f"{claim}; each such statement is wrong with a probability of at most {error:g}." if error else f"{claim}."
         )
 
     def class_name(self, label: int | None) -> str:
@@ -103,7 +114,8 @@ def load_run(path: str | Path) -> Run:
     if not records:
         raise InputError(f"{path} has no finished image in its {RECORDS} yet")
     # An attack that is being added covers only some images. Dropping the others would bias every number.
-    whole = {k: v for k, v in settings["attacks"].items() if all(k in r.attacks for r in records if r.correct)}
+    asked = Scale.of(manifest).asked
+    whole = {k: v for k, v in settings["attacks"].items() if not any(r.lacks(k, asked) for r in records)}
     manifest["unfinished_attacks"], settings["attacks"] = sorted(settings["attacks"].keys() - whole.keys()), whole
     complete = (path / SUMMARY).exists() and len(records) == settings["images"]
     complete = complete and not manifest["unfinished_attacks"]
@@ -129,8 +141,9 @@ def comparison_notices(runs: list[Run]) -> list[str]:
     own = [run for run in runs if run.manifest]
 
     def method(run: Run) -> str:
-        c = run.certifier
-        return f"{c['bound']} bound, n = {c['samples']:,}, α = {c['alpha']:g}" if "bound" in c else c["class"]
+        """The certifier, but for the model's σ, the norm, which has its own notice, and what only changes speed."""
+        shown = {k: v for k, v in run.certifier.items() if k not in ("class", "sigma", "norm", "precision")}
+        return ", ".join([run.certifier["class"], *(f"{key} = {value}" for key, value in shown.items())])
 
     notices = []
     positions = {tuple((record.index, record.label) for record in run.records) for run in runs}

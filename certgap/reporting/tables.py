@@ -35,24 +35,47 @@ def certification_table(runs: Sequence[Run]) -> Table:
     """One row a run."""
     forms = {"images": "d", "accuracy": ".1%", "abstention": ".1%", "acr": ".3f", "median_radius": ".3f"}
     forms |= {"at_ceiling": ".1%", "seconds": ".3g"}
-    header = ["run", "images", "accuracy", "abstained", "ACR", "median radius", "at ceiling", "seconds"]
+    if asked := all(run.scale.asked for run in runs):
+        forms = {key: forms[key] for key in ("images", "accuracy", "abstention", "seconds")}
+    header = ["run", *({"abstention": "abstained", "acr": "ACR"}.get(key, key.replace("_", " ")) for key in forms)]
     rows = [[run.name, *(_show(run.metrics[key], form) for key, form in forms.items())] for run in runs]
     note = (
         "ACR is the mean radius, with 0 for a wrong or abstained image. The ceiling is the largest radius that the "
         "draws can certify: there, a part of the gap measures their number and not the model."
     )
-    return Table("certification", "Certificates", header, rows, note)
+    return Table("certification", "Certificates", header, rows, "" if asked else note)
 
 
 def accuracy_table(run: Run) -> Table:
-    """The two bounds on robust accuracy, at the radii where there is something to see."""
+    """The two bounds on robust accuracy: at the asked radii, beside the clean accuracy, or else across the results."""
     lower, upper = run.metrics["certified_accuracy"], run.metrics.get("accuracy_under_attack")
-    radii = [at for at in lower if lower[at] or (upper and upper[at] > min(upper.values()))] or list(lower)[:1]
-    rows = [["certified", *(f"{lower[at]:.1%}" for at in radii)]]
-    if upper:
-        rows.append(["under attack", *(f"{upper[at]:.1%}" for at in radii)])
+    radii = list(lower) if run.scale.asked else _spanning(lower, upper, run.scale.epsilon)
+    curves = {"clean": dict.fromkeys(radii, run.metrics["accuracy"])} if run.scale.asked else {}
+    curves |= {"certified": lower} | ({"under attack": upper} if upper else {})
+    rows = [[name, *(f"{values[at]:.1%}" for at in radii)] for name, values in curves.items()]
     note = "Certified accuracy is a lower bound, and accuracy under attack an upper bound." if upper else ""
+    if upper and run.scale.asked and run.metrics["abstention"]:
+        note += " An abstention counts against the clean accuracy, but not against that under attack."
     return Table("accuracy", "Robust accuracy", [f"{run.norm} radius", *radii], rows, note)
+
+
+def _spanning(lower: dict[str, float], upper: dict[str, float] | None, epsilon: float | None) -> list[str]:
+    """The radii up to the first at which both bounds have stopped falling, and the module's own ε."""
+    falling = sum(bool(lower[at] or (upper and upper[at] > min(upper.values()))) for at in lower)
+    own = min(lower, key=lambda at: abs(float(at) - (epsilon or 0)))
+    return [at for number, at in enumerate(lower) if number <= falling or at == own]
+
+
+def effort_table(run: Run) -> Table:
+    """The attacks of a run with `radii`, which cannot be ranked."""
+    forms = {"attacked": "d", "seconds": ".3g", "draws": ".0f"}
+    attacks = run.metrics["attacks"]
+    rows = [[name, *(_show(values[key], form) for key, form in forms.items())] for name, values in attacks.items()]
+    note = (
+        "Each attack takes only the images on which an asked radius is still undecided, and may stop once it has "
+        "decided them. So success, r50 and %-C are not measured."
+    )
+    return Table("attacks", "Attacks", ["attack", "images", "seconds", "draws"], rows, note)
 
 
 def attack_table(run: Run) -> Table:
@@ -123,16 +146,23 @@ def ratio_table(run: Run) -> Table:
     return Table("ratios", "Paired distance ratios", ["attack", *distances], rows, note)
 
 
+def _makers(run: Run) -> list[Callable[[Run], Table]]:
+    """The tables that a run has numbers for, the two main ones first."""
+    if not run.attacks:
+        return [accuracy_table]
+    if run.scale.asked:
+        return [accuracy_table, effort_table]
+    return [accuracy_table, attack_table, interval_table, *[ratio_table] * (len(run.attacks) > 1)]
+
+
 def run_tables(run: Run) -> list[Table]:
     """All tables about one run."""
-    makers: list[Callable[[Run], Table]] = [accuracy_table]
-    makers += [attack_table, interval_table] * bool(run.attacks) + [ratio_table] * (len(run.attacks) > 1)
-    return [make(run) for make in makers]
+    return [make(run) for make in _makers(run)]
 
 
 def console_summary(run: Run) -> str:
     """The main tables as plain text, with any alerts last, where a terminal shows them."""
-    tables = [certification_table([run]), accuracy_table(run), *[attack_table(run) for _ in run.attacks[:1]]]
+    tables = [certification_table([run]), *(make(run) for make in _makers(run)[:2])]
     texts = [
         tabulate(t.rows, t.header, disable_numparse=True, colalign=["left"] + ["right"] * (len(t.header) - 1))
         for t in tables

@@ -16,15 +16,15 @@ import numpy as np
 from filelock import FileLock
 
 from certgap.errors import InputError
+from certgap.runs.migrations import FORMAT, upgraded
 
-FORMAT = 1
 MANIFEST, RECORDS, SUMMARY, REPORT = "run.json", "records.jsonl", "summary.json", "report.html"
 EXAMPLES, GALLERY, WORK = "examples", "gallery.npz", ".certgap"
 #: True in the manifest from a failed screening audit until the records are dropped.
 DISCREDITED = "discredited"
 #: The keys that every manifest has, and those of its settings.
-_KEYS = {"settings", "probe", "classes", "class_names", "ceiling", "group_size", "environments"}
-_SETTINGS = {"certifier", "attacks", "judge_samples", "seed", "images", "images_sha256", "weights_sha256"}
+_KEYS = {"settings", "probe", "classes", "class_names", "ceiling", "group_size", "environments", "guarantee", "tested"}
+_SETTINGS = {"certifier", "attacks", "judge_samples", "seed", "images", "images_sha256", "weights_sha256", "radii"}
 
 
 def local_path(name: str, path: str | Path) -> Path:
@@ -67,18 +67,26 @@ class RunFolder:
             raise InputError(f"cannot write to {self.path}: {error.strerror or error}") from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        """The manifest or the summary, unless it is missing or damaged."""
-        if not (path := self.path / name).exists():
-            return None
+        """The manifest or the summary in today's format, unless it is missing or damaged."""
+        content = self._as_stored(name)
         try:
-            content = json.loads(path.read_bytes())
-            version = int(content["format_version"])
+            if (version := int(content["format_version"])) < FORMAT:
+                content = upgraded(content, self._as_stored(SUMMARY))
             whole = version > FORMAT or (content.keys() >= _KEYS and content["settings"].keys() >= _SETTINGS)
         except (ValueError, KeyError, TypeError, AttributeError):
             return None
         if version > FORMAT:
-            raise InputError(f"{path} has format version {version}, and this certgap reads up to {FORMAT}: upgrade it")
+            raise InputError(
+                f"{self.path / name} has format version {version}, and this certgap reads up to {FORMAT}: upgrade it"
+            )
         return content if whole else None
+
+    def _as_stored(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return {}
+        return content if isinstance(content, dict) else {}
 
     def read_manifest(self) -> dict[str, Any] | None:
         """The manifest, from its copy in the summary if need be. None if the folder has none."""
@@ -166,7 +174,8 @@ class RunFolder:
             number += 1
         with self.writing():
             target.mkdir()
-            RunFolder(target).write_json(MANIFEST, self.read_manifest() or {})
+            if (self.path / MANIFEST).exists():
+                write_whole(target / MANIFEST, (self.path / MANIFEST).read_bytes())
             for name in (REPORT, GALLERY, EXAMPLES, RECORDS, SUMMARY):
                 if (self.path / name).exists():
                     (self.path / name).rename(target / name)

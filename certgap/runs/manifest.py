@@ -55,6 +55,7 @@ def merge(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str
     return {
         **stored,
         "settings": new | {"attacks": kept | new["attacks"]},
+        "tested": stored["tested"] | {key: value for key, value in wanted["tested"].items() if value is not None},
         "code": code | {"attacks": code["attacks"] | wanted["code"]["attacks"]},
         "environments": stored["environments"] + [e for e in wanted["environments"] if e not in stored["environments"]],
     }

@@ -181,7 +181,7 @@ def test_a_config_as_windows_saves_it(encoding, cli, trained, tmp_path, monkeypa
 def test_a_mistake_gets_one_line(arguments, cause, refused, trained):
     Path("cut.ckpt").write_bytes(FIXTURE.read_bytes()[:3000])
     torch.save({"state_dict": Payload()}, "code.ckpt")
-    torch.save({"state_dict": {}, "certgap": {"format": 2}}, "newer.ckpt")
+    torch.save({"state_dict": {}, "certgap": {"format": 3}}, "newer.ckpt")
     Path("misspelt.yaml").write_text("evaluation: {imagez: 3}")
     Path("deep.yaml").write_text("evaluation: {certifier: {class_path: Smoothing, init_args: {samplez: 3}}}")
     Path("twice.yaml").write_text("evaluation:\n  seed: 1\n  seed: 2")
