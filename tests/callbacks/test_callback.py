@@ -12,12 +12,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from certgap.attacks import CAA, Attack, CAAPlus
+from certgap.attacks import CAA, DDN, Attack, CAAPlus
 from certgap.callbacks import CertifyAttackCallback
 from certgap.certification import Crown, IntervalBounds, Smoothing
 from certgap.errors import InputError
 from certgap.lightning_modules import GaussianNoiseModule, IBPModule
 from certgap.networks import Network
+from tests.evaluation.test_radii import Step
 from tests.oracles import dataset, linear, outcome
 
 IMAGES, LABELS = dataset(6).tensors
@@ -46,11 +47,21 @@ def test_a_run_writes_the_documented_folder_table_and_tensorboard_log(accelerato
     loader = DataLoader(TensorDataset(IMAGES, torch.cat([1 - LABELS[:1], LABELS[1:]])))
     run(loader, images=3, attacks={"caa": CAA()}, logger=logger, accelerator=accelerator)
     wrong, *attacked = map(json.loads, Path("run/records.jsonl").read_text().splitlines())
-    assert list(wrong) == ["index", "label", "prediction", "radius", "at_ceiling", "votes", "seconds", "attacks"]
+    assert list(wrong) == [
+        "index",
+        "label",
+        "prediction",
+        "radius",
+        "at_ceiling",
+        "votes",
+        "seconds",
+        "attacks",
+        "draws",
+    ]
     assert wrong["attacks"] == {} and [record["index"] for record in attacked] == [2, 4]
     for record in attacked:
         found = record["attacks"]["caa"]
-        assert list(found) == ["status", "distance", "prediction", "radius", "seconds", "draws", "example"]
+        assert list(found) == ["status", "distance", "prediction", "radius", "seconds", "draws", "example", "queries"]
         example = np.load(Path("run", found["example"]))
         assert example.dtype == np.float32 and example.shape == (1, 4, 4)
         assert found["distance"] == pytest.approx(np.linalg.norm(example - IMAGES[record["index"]].numpy()))
@@ -66,13 +77,19 @@ def test_bound_certifiers_go_through_the_same_callback(certifier):
     assert all(0 < r.attacks["caa_plus"].upper_bound - r.radius < 0.003 and r.votes is None for r in result.records)
 
 
-def test_linf_only_certifies():
-    assert (
-        run(module=IBPModule(linear(), norm=float("inf")), certifier=None, attacks=None).summary["settings"]["attacks"]
-        == {}
-    )
-    with pytest.raises(InputError, match="L2 only"):
-        CertifyAttackCallback(certifier=IntervalBounds(float("inf")), attacks={"caa": CAA()})
+def test_linf_attacks_by_default_and_refuses_an_l2_attack():
+    result = run(module=IBPModule(linear(), norm=float("inf")), certifier=None, attacks=None)
+    assert all(0 < r.attacks["caa_plus"].upper_bound - r.radius < 0.003 for r in result.records)
+    with pytest.raises(InputError, match="DDN is an L2 attack"):
+        CertifyAttackCallback(certifier=IntervalBounds(float("inf")), attacks={"ddn": DDN()})
+
+
+def test_an_attack_is_not_refused_before_the_module_has_told_the_norm():
+    class InLinf(Step):
+        def check_norm(self, norm):
+            assert norm.name == "L∞"
+
+    assert run(module=IBPModule(linear(), norm=float("inf")), certifier=Crown(), attacks={"a": InLinf(0.3)})
 
 
 @pytest.mark.parametrize("kind", [IntervalBounds, Crown])
@@ -87,8 +104,8 @@ def test_a_bound_certifier_takes_the_modules_norm_unless_it_has_its_own(kind):
     assert radii(linf, kind()) == in_linf == radii(IBPModule(linear()), kind(float("inf")))
     assert radii(linf, kind(2)) == in_l2 == radii(GaussianNoiseModule(linear(), 0.5), kind())
     assert kind().certify(linear(), IMAGES).radius.tolist() == in_l2[1]
-    with pytest.raises(InputError, match="L2 only"):
-        run(module=linf, certifier=kind())
+    with pytest.raises(InputError, match="DDN is an L2 attack"):
+        run(module=linf, certifier=kind(), attacks={"ddn": DDN()})
 
 
 def test_the_modules_norm_reaches_the_certifier_on_the_command_line(cli, mnist_root):

@@ -168,7 +168,7 @@ def test_a_config_as_windows_saves_it(encoding, cli, trained, tmp_path, monkeypa
         (["--ckpt_path=none.ckpt"], "none.ckpt does not exist"),
         (["--ckpt_path=cut.ckpt"], "truncated"),
         (["--ckpt_path=code.ckpt"], "could run code"),
-        (["--ckpt_path=newer.ckpt"], "format version 2"),
+        (["--ckpt_path=newer.ckpt"], "format version 3"),
         (["--model.network.name=lenet"], "does not fit"),
         (["--config=none.yaml"], "none.yaml does not exist"),
         (["--config=misspelt.yaml"], "imagez"),

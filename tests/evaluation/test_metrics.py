@@ -27,6 +27,9 @@ DISTANCE, RADIUS = T([1.0, 2.0, INF, 4.0, 3.0]), T([0.5, 1.0, 1.0, 1.0, 2.0])
         (metrics.PercentC(), [T([INF, INF]), T([1.0, 1.0])], math.nan),
         (metrics.BestShare(2), [T([[1.0, 1.0], [1.0, 2.0], [INF, INF], [INF, 3.0], [1.0, INF]])], [0.5, 0.3]),
         (metrics.PairedRatio(), [DISTANCE, T([2.0, 2.0, 1.0, INF, INF])], 0.75),
+        (metrics.BestShare(2, of=1), [T([[1.0, 1.0], [1.0, 2.0]])], 0.25),
+        (metrics.Mean(), [T([1.0, 2.0, 6.0])], 3.0),
+        (metrics.Count(), [T([True, False, True])], 2),
         (metrics.Median(), [T([1.0, 2.0])], 1.5),
         (metrics.Share(), [T([True, False, False, False])], 0.25),
         (metrics.AverageCertifiedRadius(), [RADIUS, T([1, 1, 0, 0, 1])], 0.7),
@@ -68,7 +71,7 @@ def test_summary_by_hand():
     assert [b[key] for key in ("success", "proposed", "r50", "r50_of_all", "best")] == [0.5, 1, 2, None, 0.25]
     assert [c[key] for key in ("success", "r50", "percent_c", "best")] == [0, None, None, 0]
     assert a["ratio_to"] == {"b": 1, "c": None} and found["all_attacks"]["r50"] == 1.2
-    assert "proves a bug" in alerts(found, 2, None)[0]
+    assert "proves a bug" in alerts(found, 2, 0.0)[0] and "proves" not in alerts(found, 2, None)[0]
 
 
 def test_accuracy_near_chance_is_reported():
@@ -83,5 +86,5 @@ def test_the_judge_rejects_and_never_repairs():
     model = IntervalBounds().bind(linear(), Job(images, 7))
     verdicts = judge(model, images, labels, points, T([0, 0, 0, 1, 5, -1, 0]), 1, 0)
     assert [verdict.status for verdict in verdicts] == ["confirmed", *["unconfirmed"] * 4, "failed", "unconfirmed"]
-    assert (verdicts[0].distance, verdicts[0].radius) == pytest.approx((0.4, 0.1), rel=1e-3)
+    assert (verdicts[0].distance, verdicts[0].radius) == pytest.approx((0.4, 0), rel=1e-3)
     assert verdicts[2].distance is None and verdicts[5].distance is None
