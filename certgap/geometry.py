@@ -9,6 +9,11 @@ from torch import Tensor
 
 from certgap.errors import InputError
 
+#: `Norm.at_distance` bisects log₂(λ / distance) between 0 and this, so many times: to about 1e-6 of the distance.
+LOG_STRETCH, BISECTIONS = 16.0, 24
+#: The share of an image's values that an adversarial example changes, going by L2 and L∞ distances on MNIST.
+CHANGED_SHARE = 0.25
+
 
 class Norm(ABC):
     """A p-norm on images. Vectors are shaped (images, ...), and their lengths (images,).
@@ -28,6 +33,11 @@ class Norm(ABC):
         """The q with 1/p + 1/q = 1."""
         return math.inf if self.order == 1 else 1 / (1 - 1 / self.order)
 
+    @property
+    def has_corners(self) -> bool:
+        """Whether the ball is a polytope, so that `steepest` jumps from corner to corner as the gradient turns."""
+        return self.order in (1, math.inf)
+
     def measure(self, vectors: Tensor) -> Tensor:
         """‖v‖ₚ."""
         return torch.linalg.vector_norm(vectors.flatten(1), self.order, dim=1)
@@ -39,6 +49,41 @@ class Norm(ABC):
     def diameter(self, values: int) -> float:
         """The distance between opposite corners of the box, for images of so many values."""
         return values ** (1 / self.order)
+
+    def from_l2(self, length: float, values: int) -> float:
+        """The length of a typical step whose L2 length is given: one spread evenly over a share of the values."""
+        return length * max(CHANGED_SHARE * values, 1) ** (1 / self.order - 1 / 2)
+
+    def unit(self, vectors: Tensor) -> Tensor:
+        """v / ‖v‖ₚ, or zero."""
+        return unit(vectors, self.order)
+
+    def at_distance(self, images: Tensor, directions: Tensor, distances: Tensor) -> Tensor:
+        """`clip(image + λ · direction)`, with λ such that this lies at the distance, or as far as it can."""
+        offsets, power = self.unit(directions) * each(distances, images), torch.zeros_like(distances)
+
+        def point(power: Tensor) -> Tensor:
+            return (images + each(2**power, images) * offsets).clamp(0, 1)
+
+        for halving in range(1, BISECTIONS + 1):
+            trial = power + LOG_STRETCH / 2**halving
+            power = trial.where(self.measure(point(trial) - images) <= distances, power)
+        return point(power)
+
+    def nearest(self, points: Tensor, images: Tensor, radius: Tensor) -> Tensor:
+        """The nearest point that is in both the ball and the box, where that is known. By default it is `project`."""
+        return self.project(points, images, radius)
+
+    def chord(self, centres: Tensor, radii: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """The middle and half the length of a range of t in which t · direction lies in a ball.
+
+        `centres` is shaped (lines, balls, values), `radii` and the results (lines, balls), and the unit `directions`
+        (lines, values). By default the range is what the triangle inequality gives, and is whole if the line passes
+        through the centre.
+        """
+        middle = (centres @ directions[..., None])[..., 0] / dots(directions, directions)[:, None].clamp_min(1e-30)
+        aside = self.measure((centres - middle[..., None] * directions[:, None]).flatten(0, 1))
+        return middle, (radii - aside.view_as(radii)).clamp_min(0)
 
     @abstractmethod
     def steepest(self, gradients: Tensor) -> Tensor:
@@ -58,6 +103,18 @@ class L2(Norm):
 
     def project(self, points: Tensor, images: Tensor, radius: Tensor | float) -> Tensor:
         return project(points, images, radius)
+
+    def at_distance(self, images: Tensor, directions: Tensor, distances: Tensor) -> Tensor:
+        return at_distance(images, directions, distances)
+
+    def nearest(self, points: Tensor, images: Tensor, radius: Tensor) -> Tensor:
+        clipped = points.clamp(0, 1)
+        inside = norms(clipped - images) <= radius
+        return torch.where(each(inside, points), clipped, at_distance(images, unit(points - images), radius))
+
+    def chord(self, centres: Tensor, radii: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        middle = (centres @ directions[..., None])[..., 0]
+        return middle, (radii.square() - centres.square().sum(2) + middle.square()).clamp_min(0).sqrt()
 
 
 @dataclass(frozen=True)
@@ -96,10 +153,11 @@ def each(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
-def unit(vectors: Tensor) -> Tensor:
+def unit(vectors: Tensor, order: float = 2) -> Tensor:
     """Each image scaled to norm 1, however small or large it is. One that is zero or not finite gives zero."""
     scaled = vectors / each(vectors.flatten(1).abs().amax(1), vectors)
-    return (scaled / each(norms(scaled), vectors)).nan_to_num(0.0, 0.0, 0.0)
+    lengths = torch.linalg.vector_norm(scaled.flatten(1), order, dim=1)
+    return (scaled / each(lengths, vectors)).nan_to_num(0.0, 0.0, 0.0)
 
 
 def project(points: Tensor, images: Tensor, radius: Tensor | float) -> Tensor:

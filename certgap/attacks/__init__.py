@@ -1,13 +1,14 @@
-"""L2 attacks. An attack only proposes points: the judge decides whether they count, and measures them."""
+"""Attacks. An attack only proposes points: the judge decides whether they count, and measures them."""
 
 from certgap.attacks.autoattack import AutoAttack
 from certgap.attacks.base import Attack, Proposals
 from certgap.attacks.caa import CAA
 from certgap.attacks.caa_plus import CAAPlus
 from certgap.attacks.carlini_wagner import CarliniWagner
-from certgap.attacks.closest import Closest, search_ray
+from certgap.attacks.closest import Closest
 from certgap.attacks.ddn import DDN
 from certgap.attacks.deepfool import DeepFool
+from certgap.attacks.line_search import search_ray
 from certgap.attacks.pgd import PGD
 
 __all__ = [

@@ -7,19 +7,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from certgap.attacks.base import IterativeAttack, Proposals
+from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals, check_lengths
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
-from certgap.errors import check_count, check_positive
-from certgap.geometry import at_distance, each, norms, unit
+from certgap.errors import check_count
+from certgap.geometry import each
 from certgap.logits import against_rival, log_odds
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+#: The first budget over the certified radius, as in Cullen et al., and its least share of the box's diameter.
+FIRST_BUDGET, LEAST_BUDGET = 6, 1 / 32
 
 
 @dataclass(kw_only=True)
-class AutoAttack(IterativeAttack):
+class AutoAttack(IterativeAttack, AnyNormAttack):
     """APGD has a fixed budget ε. This doubles ε until it succeeds, and then bisects, from the closest point so far.
+
+    A step of APGD on the loss L is `z = P(x + η · steepest(∇L))` and `x ← P(x + 0.75 (z − x) + 0.25 (x − x_before))`,
+    where P projects on to the ball and the box. η starts at 2ε, and halves where the loss has stalled. If radii are
+    asked about, the budgets are those radii. The published ensemble's targeted runs, FAB and Square are not here.
+    https://arxiv.org/abs/2003.01690
 
     Args:
         steps: The iterations of each APGD run.
@@ -34,16 +41,20 @@ class AutoAttack(IterativeAttack):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("searches", self.searches, 100, least=0)
-        if self.epsilon is not None:
-            check_positive("epsilon", self.epsilon)
+        check_lengths(epsilon=self.epsilon)
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
         closest = Closest(victim, images, labels, self.refine)
-        limit = math.sqrt(images[0].numel())
+        limit = victim.norm.diameter(images[0].numel())
         # A loose certificate says little about the scale, and doubling up from it would use every search.
-        budget = torch.full_like(radii, self.epsilon) if self.epsilon else (6 * radii).clamp(limit / 32, limit)
-        failed_at, rows = radii.clone(), torch.arange(len(images), device=images.device)
-        for _ in range(self.searches + 1):
+        budget = (FIRST_BUDGET * radii).clamp(LEAST_BUDGET * limit, limit)
+        failed_at, rows = radii.clone(), closest.undecided_rows(radii)
+        for search in range(self.searches + 1):
+            if self.epsilon and not search:
+                budget = torch.full_like(radii, self.epsilon)
+            elif victim.radii:  # the middle one of those that are still open
+                counts = closest.open_radii(failed_at).cumsum(1)
+                budget, rows = closest.asked[(2 * counts < counts[:, -1:]).sum(1)], counts[:, -1].nonzero()[:, 0]
             left = rows
             for loss in (_cross_entropy, _dlr)[: 1 + (victim.classes > 2)]:  # DLR needs three classes
                 left = self._apgd(closest, left, budget[left], loss) if len(left) else left
@@ -55,17 +66,14 @@ class AutoAttack(IterativeAttack):
 
     def _apgd(self, closest: Closest, rows: Tensor, budget: Tensor, loss: Loss) -> Tensor:
         """One run. Returns the rows on which it failed."""
-        images = closest.images[rows]
+        norm, images = closest.victim.norm, closest.images[rows]
 
         def projected(points: Tensor) -> Tensor:
-            """The nearest point that is in both the ball and the box."""
-            offsets, clipped = points - images, points.clamp(0, 1)
-            inside = norms(clipped - images) <= budget
-            return torch.where(each(inside, points), clipped, at_distance(images, unit(offsets), budget))
+            return norm.nearest(points, images, budget)
 
         start = closest.points[rows]
         if loss is _dlr:  # the run on the cross-entropy has just failed from this very point
-            start = start + each(budget, start) * unit(torch.randn_like(start))
+            start = start + each(budget, start) * norm.steepest(torch.randn_like(start))
         points = previous = best_points = projected(start)
         best_ascent, size = torch.zeros_like(points), 2 * budget
         best = best_at_check = last = torch.full_like(budget, -math.inf)
@@ -79,7 +87,7 @@ class AutoAttack(IterativeAttack):
             if step == self.steps or not len(left):
                 return rows[left]
             value = loss(look.scores, closest.labels[rows])
-            ascent, value = unit(look.gradient(value * going)), value.detach()
+            ascent, value = norm.steepest(look.gradient(value * going)), value.detach()
             better = each(value > best, points)
             best_points, best_ascent = points.where(better, best_points), ascent.where(better, best_ascent)
             best, rises, last = best.maximum(value), rises + (value > last), value

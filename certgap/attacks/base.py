@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from certgap.certification.victim import Estimator, Observation, Victim
 from certgap.errors import MAX_STEP_DRAWS, MAX_STEPS, InputError, check_choice, check_count, check_positive
 from certgap.geometry import Norm
+
+#: What an attack may see: whatever an `Observation` shows, or that without gradients.
+Access = Literal["full", "gradientless"]
 
 
 class Proposals(NamedTuple):
@@ -26,6 +29,8 @@ class Attack(ABC):
 
     #: The attack's own estimate of σ, if it is not to know the true one.
     sigma: float | None = None
+    #: What it may see. Its victim refuses anything more.
+    access: Access = "full"
 
     def check_norm(self, norm: Norm) -> None:
         """Refuse a norm in which this attack does not work. Unless it says otherwise, that is any but L2."""
@@ -34,7 +39,17 @@ class Attack(ABC):
 
     @abstractmethod
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
-        """Attack a batch of images that are certified with their labels, at the given radii."""
+        """Attack a batch of images that are certified with their labels, at the given radii.
+
+        `images` is shaped (images, ...) and lies in [0, 1]. `labels` and `radii` are shaped (images,).
+        """
+
+
+class AnyNormAttack(Attack):
+    """An attack that leaves all geometry to `victim.norm`."""
+
+    def check_norm(self, norm: Norm) -> None:
+        """Every norm will do."""
 
 
 def check_noise(draws: int, sigma: float | None) -> None:
@@ -42,6 +57,13 @@ def check_noise(draws: int, sigma: float | None) -> None:
     check_count("draws", draws, MAX_STEP_DRAWS, least=2)
     if sigma is not None:
         check_positive("the attack's sigma", sigma)
+
+
+def check_lengths(**lengths: float | None) -> None:
+    """Refuse a length that is given and is not positive."""
+    for name, length in lengths.items():
+        if length is not None:
+            check_positive(name, length)
 
 
 @dataclass(kw_only=True)
@@ -52,7 +74,7 @@ class IterativeAttack(Attack):
         steps: The most iterations.
         draws: Noisy copies of a point at each step. A deterministic model ignores it.
         estimator: The mean `softmax`, or the paper's straight-through `gumbel` softmax.
-        refine: End with CAAPlus's search along the ray to the closest point.
+        refine: End with the line search along the ray to the closest point.
         sigma: The attack's own estimate of σ. The judge keeps the true one.
     """
 

@@ -15,6 +15,8 @@ from certgap.logits import best_other
 
 #: tanh spans this multiple of the box. At exactly 1, a black or white pixel starts at infinity and never moves.
 STRETCH = 1.25
+#: The factors on c: before any example is found, after that, and while the point is adversarial.
+FIRST_RISE, RISE, FALL = 1.25, 1.1, 0.93
 
 
 @dataclass(kw_only=True)
@@ -22,6 +24,7 @@ class CarliniWagner(IterativeAttack):
     """Adam in tanh space on `distance² + c · hinge`, where the hinge holds until the point is adversarial.
 
     Each image's c starts from a linear estimate. It rises while the point is not adversarial and falls while it is.
+    The hinge is on the lead of the likeliest other class, and the distance is L2. https://arxiv.org/abs/1608.04644
 
     Args:
         learning_rate: Adam's first rate, which decays over the steps.
@@ -47,6 +50,8 @@ class CarliniWagner(IterativeAttack):
                 points = (1 + STRETCH * weights.tanh()) / 2
                 look = self.look(victim, points.clamp(0, 1), rows)
                 adversarial = closest.offer(rows, look)
+                if victim.radii and not closest.undecided(radii).any():
+                    return closest.proposals()
                 lead = look.lead(best_other(look.scores, labels).indices)
                 ascent = look.gradient(lead * ~adversarial)
                 if constant is None:  # twice the c that would balance the two terms at a flat boundary
@@ -55,8 +60,8 @@ class CarliniWagner(IterativeAttack):
                         4 * (lead.detach().abs() / slope).clamp(max=images[0].numel() ** 0.5).maximum(radii) / slope
                     )
                 # A saturated network needs a far larger c than the estimate, and needs it while the steps are long.
-                rise = torch.where(closest.distances.isfinite(), 1.1, 1.25)
-                constant = (constant * torch.where(adversarial, 0.93, rise)).clamp(1e-15, 1e15)
+                rise = torch.where(closest.distances.isfinite(), RISE, FIRST_RISE)
+                constant = (constant * torch.where(adversarial, FALL, rise)).clamp(1e-15, 1e15)
 
                 descent = 2 * (points.detach() - images) - each(constant, images) * ascent
                 (weights.grad,) = torch.autograd.grad(points, weights, descent)

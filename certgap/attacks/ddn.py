@@ -18,10 +18,13 @@ from certgap.logits import best_other, log_odds
 class DDN(IterativeAttack):
     """Climb on a sphere that shrinks while the point is adversarial, and grows while it is not.
 
+    `δ ← δ + α · ∇L / ‖∇L‖₂`, rescaled to the L2 norm `ε ← (1 ∓ gamma) · ε`, with α on a cosine from 1 to 0.01. Unlike
+    the published attack it rescales after clipping to the box, and does not round. https://arxiv.org/abs/1811.09600
+
     The loss starts as the usual cross-entropy, and by half-way has become the lead of the likeliest other class.
     Under smoothing the cross-entropy alone ends further away, often where two classes tie and neither is certified.
 
-    It uses no certificate, and has CAAPlus's draws and final search: the difference shows what the certificate adds.
+    It uses no certificate, and has CAAPlus's draws and line search: the difference shows what the certificate adds.
 
     Args:
         initial_norm: The first radius of the sphere.
@@ -46,6 +49,8 @@ class DDN(IterativeAttack):
         for step in range(self.steps):
             look = self.look(victim, points, rows)
             adversarial = closest.offer(rows, look)
+            if victim.radii and not closest.undecided(radii).any():
+                break
             losses = -log_odds(look.scores, labels), look.lead(best_other(look.scores, labels).indices)
             ascent = unit(look.gradient(torch.lerp(*losses, min(2 * step / self.steps, 1.0))))
             size = 0.01 + 0.99 * (1 + math.cos(math.pi * step / self.steps)) / 2

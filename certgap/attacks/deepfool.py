@@ -5,17 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from certgap.attacks.base import IterativeAttack, Proposals
+from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
 from certgap.errors import check_count, check_positive
-from certgap.geometry import each, inside_box, norms, unit
+from certgap.geometry import each, inside_box
 from certgap.logits import pick
+
+#: Added to every step, as in the authors' code, so that a point on the boundary moves.
+LEAST_STEP = 1e-4
 
 
 @dataclass(kw_only=True)
-class DeepFool(IterativeAttack):
+class DeepFool(IterativeAttack, AnyNormAttack):
     """Step to the nearest linearised boundary, and go on past it until the point is adversarial.
+
+    With the margin m = score(class) − score(label), a class's boundary is |m| / ‖∇m‖_q away, along steepest(∇m).
+    ‖·‖_q is the dual norm. https://arxiv.org/abs/1511.04599
 
     Args:
         overshoot: The share by which a step passes the boundary.
@@ -32,30 +38,31 @@ class DeepFool(IterativeAttack):
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
         closest = Closest(victim, images, labels, self.refine)
-        rows, points, targets = torch.arange(len(images), device=images.device), images, None
-        for step in range(self.steps + 1):
+        norm, rows = victim.norm, closest.undecided_rows(radii)
+        points, targets = images[rows], None
+        for step in range(self.steps + 1) if len(rows) else ():
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
             if step == self.steps or not going.any():
                 break
             if targets is None:
-                targets = look.nearest_classes(labels)[:, : self.candidates - 1]
+                targets = look.nearest_classes(labels[rows])[:, : self.candidates - 1]
             crossed = look.prediction != labels[rows]
 
             # Past the boundary, only the lead of the predicted class is left to widen.
-            direction = unit(inside_box(look.gradient(look.lead(look.prediction) * (going & crossed)), points))
-            length = torch.where(crossed, self.overshoot * norms(points - images[rows]), torch.inf)
-            for target in targets[rows].T if not crossed.all() else ():
+            direction = norm.steepest(inside_box(look.gradient(look.lead(look.prediction) * (going & crossed)), points))
+            length = torch.where(crossed, self.overshoot * norm.measure(points - images[rows]), torch.inf)
+            for target in targets.T if not crossed.all() else ():
                 margin = pick(look.scores, target) - pick(look.scores, labels[rows])
                 gradient = look.gradient(margin * ~crossed)
-                distance = (1 + self.overshoot) * margin.detach().abs() / norms(gradient)
+                distance = (1 + self.overshoot) * margin.detach().abs() / norm.dual(gradient)
                 nearer = ~crossed & (distance < length)
-                direction = unit(gradient).where(each(nearer, direction), direction)
+                direction = norm.steepest(gradient).where(each(nearer, direction), direction)
                 length = distance.where(nearer, length)
 
             going = (going & length.isfinite()).nonzero()[:, 0]
-            points = (points + each(length + 1e-4, points) * direction).clamp(0, 1)
-            rows, points = rows[going], points[going]
+            points = (points + each(length + LEAST_STEP, points) * direction).clamp(0, 1)
+            rows, points, targets = rows[going], points[going], targets[going]
             if not len(rows):
                 break
         return closest.proposals()

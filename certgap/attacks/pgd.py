@@ -2,44 +2,46 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from certgap.attacks.base import IterativeAttack, Proposals
+from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals, check_lengths
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
-from certgap.errors import check_positive
-from certgap.geometry import inside_box, project, unit
+from certgap.geometry import inside_box
 from certgap.logits import log_odds
+
+#: The L2 length of a step in Cullen et al., who use up to 200/255 on ImageNet.
+STEP_SIZE = 20 / 255
 
 
 @dataclass(kw_only=True)
-class PGD(IterativeAttack):
-    """Normalised steps up the cross-entropy, until the point is adversarial.
+class PGD(IterativeAttack, AnyNormAttack):
+    """Steps up the cross-entropy L, `x ← project(x + step_size · steepest(∇L))`, until the point is adversarial.
+
+    `steepest` is g / ‖g‖₂ in L2 and sign(g) in L∞. There is no random start. https://arxiv.org/abs/1706.06083
 
     Args:
-        step_size: The L2 length of a step. The paper uses up to 200/255 on ImageNet.
+        step_size: The length of a step, in the certifier's norm. By default 20/255 in L2, and `Norm.from_l2` of that.
         radius: Project on to the ball of this radius. By default there is no ball.
     """
 
-    step_size: float = 20 / 255
+    step_size: float | None = None
     radius: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_positive("step_size", self.step_size)
-        if self.radius is not None:
-            check_positive("radius", self.radius)
+        check_lengths(step_size=self.step_size, radius=self.radius)
 
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
         closest = Closest(victim, images, labels, self.refine)
-        rows, points = torch.arange(len(images), device=images.device), images
-        for step in range(self.steps + 1):
+        norm, rows = victim.norm, closest.undecided_rows(radii)
+        points, size = images[rows], self.step_size or norm.from_l2(STEP_SIZE, images[0].numel())
+        for step in range(self.steps + 1) if len(rows) else ():
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
             if step == self.steps or not len(left := going.nonzero()[:, 0]):
                 break
             ascent = inside_box(look.gradient(-log_odds(look.scores, labels[rows]) * going), points)
-            rows, points = rows[left], (points + self.step_size * unit(ascent))[left]
-            points = project(points, images[rows], self.radius) if self.radius else points.clamp(0, 1)
+            rows, points = rows[left], (points + size * norm.steepest(ascent))[left]
+            points = norm.project(points, images[rows], self.radius) if self.radius else points.clamp(0, 1)
         return closest.proposals()

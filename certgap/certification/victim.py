@@ -1,7 +1,6 @@
 """The one interface that attacks see, whatever the certifier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -12,15 +11,29 @@ from certgap.execution.profiling import check_finite
 from certgap.geometry import L2, Norm
 
 Estimator = Literal["softmax", "gumbel"]
-#: From the positions of some images, and a distance for each, to points that far from them.
-Ray = Callable[[Tensor, Tensor], Tensor]
 #: The class of an image for which an attack has found nothing.
 NOTHING = -1
 #: Standard errors to spare, so that the judge confirms nearly every example, the luckiest of many looks included.
 SAFETY = 2.8
 
 
-class Observation(ABC):
+class Poll(ABC):
+    """How a batch of points is classified, without any gradient."""
+
+    @property
+    @abstractmethod
+    def shares(self) -> Tensor:
+        """Each class's share of the votes, shaped (points, classes)."""
+
+    @abstractmethod
+    def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
+        """Above 0 where the judge should confirm the class, with `safety` standard errors to spare.
+
+        Under smoothing it is the signed radius beyond the one that the judge needs, in units of σ.
+        """
+
+
+class Observation(Poll):
     """What one look at a batch of points shows. Anything costly is worked out only when it is asked for."""
 
     points: Tensor
@@ -36,6 +49,10 @@ class Observation(ABC):
         """
 
     @property
+    def shares(self) -> Tensor:
+        return self.scores.detach().softmax(1)
+
+    @property
     @abstractmethod
     def confident(self) -> Tensor:
         """Whether this look alone certifies the prediction."""
@@ -47,11 +64,7 @@ class Observation(ABC):
 
     @abstractmethod
     def lead(self, classes: Tensor) -> Tensor:
-        """Each class's score over the rival that its certificate must beat. Differentiable, like `scores`."""
-
-    @abstractmethod
-    def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
-        """Above 0 where the judge should confirm the class, with `safety` standard errors to spare."""
+        """Each class's score over the rival that its certificate must beat: a differentiable function of `scores`."""
 
     @abstractmethod
     def nearest_classes(self, labels: Tensor) -> Tensor:
@@ -93,14 +106,9 @@ class Victim(ABC):
             estimator: How `scores` are made differentiable: the mean softmax, or the paper's Gumbel softmax.
         """
 
-    @abstractmethod
-    def settle(
-        self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        """Search each image's ray, from the distance `start`, for the nearest point that the judge will confirm.
-
-        Returns the distances and the classes there, `NOTHING` where the ray has no such point.
-        """
+    def poll(self, points: Tensor, rows: Tensor, draws: int) -> Poll:
+        """Like `observe`, where the votes are enough. Under smoothing it keeps no logits, and so takes more draws."""
+        return self.observe(points.detach(), rows, draws)
 
     def charge(self, rows: Tensor, draws: int) -> None:
         """Count passes through the network against the images in `rows`."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from certgap.attacks import Attack
-from certgap.attacks.access import GradientlessVictim
+from certgap.attacks.access import try_out, view_for
 from certgap.certification import CertifiedModel
 from certgap.certification.base import ABSTAIN
 from certgap.errors import MAX_STEP_LOGITS, InputError
@@ -54,7 +54,8 @@ class Pipeline:
             with self.model.running():
                 for name, attack in attacks.items():
                     victim = self.model.victim(1, self.judge_samples, derive_seed(self.seed, "trial"), attack.sigma)
-                    GradientlessVictim(victim, name, self.no_gradient).try_out(attack, image[None])
+                    victim.norm = self.norm
+                    try_out(attack, view_for(attack, name, victim, self.no_gradient), image[None])
 
     def certify(self, indices: list[int], images: Tensor, labels: Tensor) -> list[Record]:
         """Records without attacks."""
@@ -98,7 +99,7 @@ class Pipeline:
         started = time.perf_counter()
         victim = self.model.victim(len(images), self.judge_samples, derive_seed(seed, "noise"), attack.sigma)
         victim.norm, victim.radii = self.norm, self.radii
-        shown = GradientlessVictim(victim, name, self.no_gradient) if self.no_gradient else victim
+        shown = view_for(attack, name, victim, self.no_gradient)
         with borrowed_generators(images.device, derive_seed(seed, "global")):
             if attack.sigma is not None:  # the true certificate would give the true σ away
                 look = victim.observe(images, torch.arange(len(images), device=images.device), OWN_CERTIFICATE_DRAWS)

@@ -9,7 +9,7 @@ from torch import nn
 from certgap.attacks import CAA, DDN, PGD, AutoAttack, CAAPlus, CarliniWagner, DeepFool
 from certgap.attacks.caa import ball_exit
 from certgap.certification import Crown, IntervalBounds, Smoothing
-from certgap.geometry import at_distance, norms, unit
+from certgap.geometry import L2, at_distance, norms, unit
 from tests.oracles import at_distances, attack_records, linear, within_alpha
 
 ATTACKS = [CAAPlus, CAA, DDN, PGD, CarliniWagner, DeepFool, AutoAttack]
@@ -105,7 +105,7 @@ def test_caa_plus_does_not_depend_on_the_scale_of_the_logits(scale, certifier):
 
 def test_ball_exit_crosses_overlapping_balls_and_stops_at_a_gap():
     centres = torch.tensor([[[0.0, 0.0], [1.5, 0.6], [5.0, 0.0], [-3.0, 0.0]]])
-    step = ball_exit(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]), centres, torch.ones(1, 4))
+    step = ball_exit(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]), centres, torch.ones(1, 4), L2())
     assert step.item() == pytest.approx(1.5 + 0.8)
 
 

@@ -2,23 +2,36 @@
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from certgap.certification.victim import NOTHING, Estimator, Observation, Ray, Victim
-from certgap.geometry import dots, unit
+from certgap.certification.base import Certificates
+from certgap.certification.victim import Estimator, Observation, Victim
+from certgap.geometry import dots
 from certgap.logits import against_rival, pick
 
-if TYPE_CHECKING:
-    from certgap.certification.bounds.certifiers import BoundedModel
+
+class ExactModel(Protocol):
+    """What the victim needs of a deterministic certified model."""
+
+    network: nn.Module
+    classes: int
+    device: torch.device
+    ceiling: float
+    #: The images in one pass.
+    chunk: int
+    #: Above float32's error in a margin.
+    rounding: float
+
+    def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates: ...
 
 
 class ExactVictim(Victim):
     """Every look is one exact pass, whatever the draws."""
 
-    def __init__(self, model: "BoundedModel", images: int) -> None:
+    def __init__(self, model: ExactModel, images: int) -> None:
         super().__init__(images, model.classes, model.device, sigma=0.0)
         self.model = model
 
@@ -27,24 +40,6 @@ class ExactVictim(Victim):
         logits = torch.cat([self.model.network(part.clone()) for part in points.split(self.model.chunk)])
         self.note(logits)
         return _ExactObservation(self, points, logits)
-
-    def settle(
-        self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        """Widen the step until the boundary is bracketed, and then halve the bracket."""
-        low, high = torch.zeros_like(start), torch.full_like(start, math.inf)
-        classes, trial = torch.full_like(labels, NOTHING), start.clamp_min(1e-6)
-        for step in range(32):
-            live = ((high - low > 1e-3 * low) & (low < self.model.ceiling)).nonzero()[:, 0]
-            if not len(live):
-                break
-            look = self.observe(ray(rows[live], trial[live]), rows[live], 1)
-            found = look.confident & (look.prediction != labels[live])
-            high[live], low[live] = trial[live].where(found, high[live]), low[live].where(found, trial[live])
-            classes[live] = look.prediction.where(found, classes[live])
-            factor = 1 + 0.01 * 2**step
-            trial = torch.where(high.isinf(), low * factor, torch.where(low > 0, (low + high) / 2, high / factor))
-        return torch.where(high.isinf(), start, high), classes
 
 
 class _ExactObservation(Observation):
@@ -79,6 +74,6 @@ class _ExactObservation(Observation):
     def toward(self, classes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         margin = pick(self.logits, classes) - pick(self.logits, labels)
         gradient = self.gradient(margin)
-        slope = dots(gradient, unit(gradient))  # its norm, whose square may leave float32's range
+        slope = dots(gradient, self.victim.norm.steepest(gradient))  # its dual norm, with no square that could overflow
         limit = self.victim.model.ceiling
         return gradient, (-margin.detach() / slope).nan_to_num(limit).clamp(-limit, limit)

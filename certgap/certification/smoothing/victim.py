@@ -2,27 +2,43 @@
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from certgap.certification.base import Certificates
 from certgap.certification.smoothing import confidence
 from certgap.certification.smoothing.noise import NoisyLogits, NoisyNetwork
-from certgap.certification.victim import NOTHING, SAFETY, Estimator, Observation, Ray, Victim
+from certgap.certification.victim import Estimator, Observation, Poll, Victim
+from certgap.execution.voting import Voter
 from certgap.logits import against_rival, best_other, log_mean_softmax, log_odds, normal_quantile
-
-if TYPE_CHECKING:
-    from certgap.certification.smoothing.certifier import SmoothedModel
 
 #: The paper's Gumbel softmax works on this multiple of the logits.
 GUMBEL_SCALE = 100.0
-#: In units of σ. Where the median distance is shorter, a search takes up to three times the draws.
-USUAL_DISTANCE = 3.6
-#: A step inward and one outward, over the one that the surplus would need at its steepest.
-INWARD, OUTWARD = 0.8, 1.4
 #: The softmax temperature at the boundary, over the spread of the margin.
 TEMPERATURE = 0.6
+
+
+class _JudgesTest(Protocol):
+    @property
+    def alpha(self) -> float: ...
+
+    @property
+    def bound(self) -> confidence.Bound: ...
+
+
+class VotingModel(Protocol):
+    """What the victim needs of a smoothed model."""
+
+    classes: int
+    device: torch.device
+    voter: Voter
+
+    @property
+    def settings(self) -> _JudgesTest: ...
+
+    def certificates(self, counts: Tensor, classes: Tensor, draws: int, sigma: float) -> Certificates: ...
 
 
 class SmoothedVictim(Victim):
@@ -32,7 +48,7 @@ class SmoothedVictim(Victim):
     """
 
     def __init__(
-        self, model: "SmoothedModel", images: int, judge_draws: int, seed: int, sigma: float, independent: bool = False
+        self, model: VotingModel, images: int, judge_draws: int, seed: int, sigma: float, independent: bool = False
     ) -> None:
         super().__init__(images, model.classes, model.device, sigma)
         self.model, self.judge_draws = model, judge_draws
@@ -48,42 +64,12 @@ class SmoothedVictim(Victim):
             logits = logits.clamp_min(1e-37).log()
         return _SmoothedObservation(self, points, logits, estimator, self.network.generator)
 
-    def settle(
-        self, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        """Newton steps on the surplus, from cheap looks while it is large and from one careful look at the end."""
-        distances, classes = start.clone(), labels.clone()
-        live = torch.arange(len(rows), device=rows.device)
-        # Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
-        blur = (USUAL_DISTANCE * self.sigma / start.cpu().quantile(0.5)).square().clamp(1, 3)
-        fine = max(round(2700 * effort * float(blur)), 200)
-        # (draws, safety, the surplus in units of σ that is close enough, the most looks)
-        for draws, safety, close, looks in (
-            (fine // 12, 0.7, 0.2, 10),
-            (fine // 5, 1.3, 0.2, 4),
-            (fine, SAFETY, 0.15, 4),
-        ):
-            settled = []
-            for attempt in range(looks):
-                if not len(live):
-                    break
-                self.charge(rows[live], draws)
-                look = _Poll(self, self.network.votes(ray(rows[live], distances[live]), draws))
-                classes[live] = best_other(look.counts.float(), labels[live]).indices
-                surplus = look.surplus(classes[live], safety)
-                # A certificate bounds the slope by 1. Both strides err toward the side that the judge confirms.
-                stride = torch.where(surplus > 0, INWARD, OUTWARD * 1.4**attempt)
-                distances[live] = (distances[live] - self.sigma * stride * surplus).clamp_min(0)
-                done = (surplus.abs() < close) | ((surplus > 0) & (attempt == looks - 1))
-                settled.append(live[done])
-                live = live[~done]
-            hopeless = look.counts[~done].gather(1, classes[live, None])[:, 0] < draws // 10 if len(live) else live < 0
-            classes[live[hopeless]] = NOTHING
-            live = torch.cat([*settled, live[~hopeless]]).sort().values
-        return distances, classes
+    def poll(self, points: Tensor, rows: Tensor, draws: int) -> Poll:
+        self.charge(rows, draws)
+        return _Poll(self, self.network.votes(points, draws))
 
 
-class _Poll:
+class _Poll(Poll):
     """Votes shaped (points, draws), and what they say of the judge's verdict."""
 
     def __init__(self, victim: SmoothedVictim, votes: Tensor) -> None:
@@ -94,6 +80,10 @@ class _Poll:
     def counts(self) -> Tensor:
         counts = self.votes.new_zeros(len(self.votes), self.victim.classes)
         return counts.scatter_add_(1, self.votes, torch.ones_like(self.votes))
+
+    @property
+    def shares(self) -> Tensor:
+        return self.counts / self.draws
 
     def surplus(self, classes: Tensor, safety: float = 0.0) -> Tensor:
         own = self.votes == classes[:, None]

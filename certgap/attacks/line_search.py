@@ -1,0 +1,97 @@
+"""The line search: the nearest point along a ray that the judge will confirm."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from certgap.attacks.base import Proposals
+from certgap.certification.victim import NOTHING, SAFETY, Victim
+from certgap.logits import best_other, pick
+
+#: From the positions of some images, and a distance for each, to points that far from them.
+Ray = Callable[[Tensor, Tensor], Tensor]
+#: Bisection ends when its bracket is this share of the distance, or after so many passes.
+TOLERANCE, MOST_PASSES = 1e-3, 32
+#: The draws of the last look under noise. This and the constants below were tuned on smoothed MNIST networks.
+FINE_DRAWS = 2700
+#: In units of σ. Where the median distance is shorter, a search takes up to three times the draws.
+USUAL_DISTANCE = 3.6
+#: A step inward and one outward, over the one that the surplus would need at its steepest.
+INWARD, OUTWARD = 0.8, 1.4
+#: A ray is given up if its best class has less than this share of the votes after a stage's last look.
+LEAST_SHARE = 0.1
+
+
+def search_ray(
+    victim: Victim, images: Tensor, labels: Tensor, directions: Tensor, start: Tensor, rows: Tensor, effort: float = 1.0
+) -> Proposals:
+    """The nearest point `clip(image + λ · direction)` that the judge will confirm, for the images in `rows`.
+
+    `directions` is shaped like `images`. The search begins at the distances `start`, in the victim's norm, which are
+    shaped (images,). `effort` scales its draws.
+    """
+
+    def ray(rows: Tensor, distances: Tensor) -> Tensor:
+        return victim.norm.at_distance(images[rows], directions[rows], distances)
+
+    points, classes = images.clone(), torch.full_like(labels, NOTHING)
+    if len(rows):
+        search = victim, ray, rows, start[rows], labels[rows]
+        limit = victim.norm.diameter(images[0].numel())
+        distances, classes[rows] = _newton(*search, effort) if victim.sigma else _bisect(*search, limit)
+        points[rows] = ray(rows, distances)
+    return Proposals(points, classes)
+
+
+def _bisect(
+    victim: Victim, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, limit: float
+) -> tuple[Tensor, Tensor]:
+    """Widen the step until the boundary is bracketed, and then halve the bracket. Gives distances and classes."""
+    low, high = torch.zeros_like(start), torch.full_like(start, math.inf)
+    classes, trial = torch.full_like(labels, NOTHING), start.clamp_min(1e-6)
+    for step in range(MOST_PASSES):
+        live = ((high - low > TOLERANCE * low) & (low < limit)).nonzero()[:, 0]
+        if not len(live):
+            break
+        look = victim.observe(ray(rows[live], trial[live]), rows[live], 1)
+        found = look.confident & (look.prediction != labels[live])
+        high[live], low[live] = trial[live].where(found, high[live]), low[live].where(found, trial[live])
+        classes[live] = look.prediction.where(found, classes[live])
+        factor = 1 + 0.01 * 2**step
+        trial = torch.where(high.isinf(), low * factor, torch.where(low > 0, (low + high) / 2, high / factor))
+    return torch.where(high.isinf(), start, high), classes
+
+
+def _newton(
+    victim: Victim, ray: Ray, rows: Tensor, start: Tensor, labels: Tensor, effort: float
+) -> tuple[Tensor, Tensor]:
+    """Newton's method on the surplus s under noise, `d ← d − stride · σ · s`, on few draws and at the end on many.
+
+    A certified radius changes no faster than the distance, so a stride of 1 would never cross s = 0. A shorter stride
+    inward and a longer one outward both end where s > 0, which is where the judge confirms.
+    """
+    distances, classes = start.clone(), labels.clone()
+    live = torch.arange(len(rows), device=rows.device)
+    # Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
+    blur = (USUAL_DISTANCE * victim.sigma / start.cpu().quantile(0.5)).square().clamp(1, 3)
+    fine = max(round(FINE_DRAWS * effort * float(blur)), 200)
+    # (draws, safety, the surplus in units of σ that is close enough, the most looks)
+    for draws, safety, close, looks in ((fine // 12, 0.7, 0.2, 10), (fine // 5, 1.3, 0.2, 4), (fine, SAFETY, 0.15, 4)):
+        settled = []
+        for attempt in range(looks):
+            if not len(live):
+                break
+            poll = victim.poll(ray(rows[live], distances[live]), rows[live], draws)
+            classes[live] = best_other(poll.shares, labels[live]).indices
+            surplus = poll.surplus(classes[live], safety)
+            stride = torch.where(surplus > 0, INWARD, OUTWARD * OUTWARD**attempt)
+            distances[live] = (distances[live] - victim.sigma * stride * surplus).clamp_min(0)
+            done = (surplus.abs() < close) | ((surplus > 0) & (attempt == looks - 1))
+            settled.append(live[done])
+            live = live[~done]
+        hopeless = pick(poll.shares[~done], classes[live]) < LEAST_SHARE if len(live) else live < 0
+        classes[live[hopeless]] = NOTHING
+        live = torch.cat([*settled, live[~hopeless]]).sort().values
+    return distances, classes
