@@ -5,20 +5,21 @@ import math
 from pathlib import Path
 
 import pytest
-from lightning import Callback
+from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
+from certgap.callbacks import CertifyAttackCallback
 from certgap.evaluation import metrics
 from certgap.evaluation.radii import Scale
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.summary import terms
 from certgap.lightning_modules import IBPModule
-from tests import killing
 from tests.callbacks.test_callback import trainer_for
 from tests.evaluation.test_radii import BOTH, RADII, Step
 from tests.oracles import dataset, linear
+from tests.torchrun import torchrun
 
 
 def numbers(tree, key="test"):
@@ -50,8 +51,7 @@ def test_the_metrics_themselves_are_logged(radii):
 def test_a_second_test_logs_nothing_of_the_first():
     trainer, callback = trainer_for(None, certifier=None, attacks={"step": Step(0.5)})
     first, second = (
-        trainer.test(IBPModule(linear(offset=0, scale=scale)), DataLoader(dataset(6)), verbose=False)[0]
-        for scale in (1, -1)
+        trainer.test(IBPModule(linear(scale=scale)), DataLoader(dataset(6)), verbose=False)[0] for scale in (1, -1)
     )
     assert "test/attacks/step/r50" in first.keys() - second.keys()
     assert second == numbers(callback.result.summary["metrics"])
@@ -62,13 +62,14 @@ def test_a_distance_just_past_a_radius_does_not_break_it():
     assert metrics.metric_of(terms(records, ["a"], Scale())["accuracy_under_attack"]["0.3"]).compute() == 1
 
 
-class Compare(Callback):
-    def on_test_end(self, trainer, pl_module):
-        logged = {key: value.item() for key, value in trainer.callback_metrics.items()}
-        assert logged == numbers(trainer.callbacks[0].result.summary["metrics"])
-        Path(f"compared-{trainer.global_rank}").touch()
-
-
 def test_each_rank_logs_the_summary():
-    killing.finish(Path("run"), 2, images=35, callbacks=[Compare()])
+    torchrun(__file__)
     assert len(list(Path().glob("compared-*"))) == 2
+
+
+if __name__ == "__main__":
+    callback = CertifyAttackCallback(None, attacks=BOTH, output_dir="run")
+    trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback], logger=False)
+    (returned,) = trainer.test(IBPModule(linear(), norm=math.inf), DataLoader(dataset(300)), verbose=False)
+    assert returned == numbers(callback.result.summary["metrics"])
+    Path(f"compared-{trainer.global_rank}").touch()
