@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from certgap.attacks import Attack
-from certgap.attacks.access import GradientlessVictim
+from certgap.attacks.access import try_out, view_for
 from certgap.certification import CertifiedModel
 from certgap.certification.base import ABSTAIN
 from certgap.errors import MAX_STEP_LOGITS, InputError
@@ -54,7 +54,8 @@ class Pipeline:
             with self.model.running():
                 for name, attack in attacks.items():
                     victim = self.model.victim(1, self.judge_samples, derive_seed(self.seed, "trial"), attack.sigma)
-                    GradientlessVictim(victim, name, self.no_gradient).try_out(attack, image[None])
+                    victim.norm = self.norm
+                    try_out(attack, view_for(attack, name, victim, self.no_gradient), image[None])
 
     def certify(self, indices: list[int], images: Tensor, labels: Tensor) -> list[Record]:
         """Records without attacks."""
@@ -63,17 +64,21 @@ class Pipeline:
         seconds = (time.perf_counter() - started) / len(indices)
         predictions = [None if value == ABSTAIN else value for value in found.prediction.tolist()]
         votes = [None] * len(indices) if found.votes is None else found.votes.tolist()
+        counted = getattr(found, "draws", None)
+        draws = [None] * len(indices) if counted is None else counted.tolist()
         columns = (indices, labels.tolist(), predictions, found.radius.tolist(), found.at_ceiling.tolist(), votes)
-        return [replace(Record(*values), seconds=seconds) for values in zip(*columns, strict=True)]
+        records = [Record(*values) for values in zip(*columns, strict=True)]
+        return [replace(record, seconds=seconds, draws=count) for record, count in zip(records, draws, strict=True)]
 
     def attack(
         self, records: list[Record], images: Tensor, attacks: Mapping[str, Attack]
     ) -> tuple[list[Record], dict[str, np.ndarray]]:
         """The records with these attacks added, and the examples by the paths that the records give them."""
-        rows = [row for row, record in enumerate(records) if record.correct]
         records = list(records)
         examples: dict[str, np.ndarray] = {}
-        for name, attack in attacks.items() if rows else ():
+        for name, attack in attacks.items():
+            # A group that is done again takes the same images as before, and so gets the same noise.
+            rows = [row for row, r in enumerate(records) if name in r.attacks or r.lacks(name, self.radii)]
             size = max(min(MAX_STEP_LOGITS // self._logits_a_step(attack), ATTACKED_VALUES // images[0].numel()), 1)
             for start in range(0, len(rows), size):
                 part = rows[start : start + size]
@@ -98,7 +103,7 @@ class Pipeline:
         started = time.perf_counter()
         victim = self.model.victim(len(images), self.judge_samples, derive_seed(seed, "noise"), attack.sigma)
         victim.norm, victim.radii = self.norm, self.radii
-        shown = GradientlessVictim(victim, name, self.no_gradient) if self.no_gradient else victim
+        shown = view_for(attack, name, victim, self.no_gradient)
         with borrowed_generators(images.device, derive_seed(seed, "global")):
             if attack.sigma is not None:  # the true certificate would give the true σ away
                 look = victim.observe(images, torch.arange(len(images), device=images.device), OWN_CERTIFICATE_DRAWS)

@@ -168,7 +168,7 @@ def test_a_config_as_windows_saves_it(encoding, cli, trained, tmp_path, monkeypa
         (["--ckpt_path=none.ckpt"], "none.ckpt does not exist"),
         (["--ckpt_path=cut.ckpt"], "truncated"),
         (["--ckpt_path=code.ckpt"], "could run code"),
-        (["--ckpt_path=newer.ckpt"], "format version 2"),
+        (["--ckpt_path=newer.ckpt"], "format version 3"),
         (["--model.network.name=lenet"], "does not fit"),
         (["--config=none.yaml"], "none.yaml does not exist"),
         (["--config=misspelt.yaml"], "imagez"),
@@ -181,7 +181,7 @@ def test_a_config_as_windows_saves_it(encoding, cli, trained, tmp_path, monkeypa
 def test_a_mistake_gets_one_line(arguments, cause, refused, trained):
     Path("cut.ckpt").write_bytes(FIXTURE.read_bytes()[:3000])
     torch.save({"state_dict": Payload()}, "code.ckpt")
-    torch.save({"state_dict": {}, "certgap": {"format": 2}}, "newer.ckpt")
+    torch.save({"state_dict": {}, "certgap": {"format": 3}}, "newer.ckpt")
     Path("misspelt.yaml").write_text("evaluation: {imagez: 3}")
     Path("deep.yaml").write_text("evaluation: {certifier: {class_path: Smoothing, init_args: {samplez: 3}}}")
     Path("twice.yaml").write_text("evaluation:\n  seed: 1\n  seed: 2")
