@@ -18,6 +18,7 @@ from certgap.execution.layers import channels_last
 from certgap.execution.modes import frozen_copy, true_float32
 from certgap.lightning_modules import ConsistencyModule, GaussianNoiseModule, IBPModule, MACERModule, SmoothAdvModule
 from certgap.networks import Network, lenet5
+from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS, DISTANCES
 from tests.certification.test_bounds import random_network
 from tests.execution.test_inference import Handwritten, Residual, with_statistics
@@ -153,6 +154,15 @@ def test_every_attack_lands_just_past_a_linear_boundary(kind, certifier, device)
     confirmed = [(a.distance, abs(d)) for a, d in zip(found, DISTANCES, strict=True) if a.status == "confirmed"]
     assert len(confirmed) >= (1 if kind.__name__ == "CAA" else 3)  # it keeps no margin for the judge
     assert all(true < distance < true + (0.06 if kind is CAAPlus else 0.15) for distance, true in confirmed)
+
+
+@pytest.mark.parametrize("kind", ANY_NORM)
+def test_every_linf_attack_lands_just_past_a_linear_boundary(kind, device):
+    attack = CAAPlus(effort=0.2) if kind is CAAPlus else kind()
+    found = attack_records(
+        *on(device, linear()), IntervalBounds(math.inf), *on(device, *at_distances(DISTANCES)), attack
+    )
+    assert all(abs(d) / 4 < a.upper_bound < abs(d) / 4 + 0.04 for a, d in zip(found, DISTANCES, strict=True))
 
 
 def test_an_attack_on_a_large_image_lands_there_too(device):

@@ -1,5 +1,6 @@
 """What would be slow on any GPU, or fail on a Mac, counted without either."""
 
+import math
 from importlib.resources import files
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from certgap.attacks import CAAPlus
 from certgap.certification import Crown, IntervalBounds, Smoothing
 from certgap.networks import Network
+from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS
 from tests.devices.stand_in import DEVICE, aten, stand_in
 from tests.devices.test_any_device import METHODS, contested, on
@@ -27,11 +29,16 @@ def test_the_waits_of_a_certification_do_not_grow_with_its_draws(precision, monk
     assert used[1].operators.total() > 5 * used[0].operators.total() and used[1].waits == used[0].waits > 0
 
 
-def test_the_race_of_caa_plus_does_not_wait():
+@pytest.mark.parametrize(
+    ("certifier", "efforts"),
+    [(Smoothing(300, sigma=0.5), (1, 3)), (IntervalBounds(math.inf), (0.1, 0.5))],
+    ids=["L2", "L∞"],
+)
+def test_the_race_of_caa_plus_does_not_wait(certifier, efforts):
     used = []
-    for effort in (1, 3):
+    for effort in efforts:
         with stand_in() as usage:
-            arguments = *on(DEVICE, linear()), Smoothing(300, sigma=0.5), *on(DEVICE, *at_distances([0.5]))
+            arguments = *on(DEVICE, linear()), certifier, *on(DEVICE, *at_distances([0.5]))
             attack_records(*arguments, CAAPlus(effort=effort))
         used.append(usage)
     assert used[1].operators.total() > 2 * used[0].operators.total() and used[1].waits < used[0].waits + 20
@@ -67,10 +74,14 @@ def test_the_mps_path_needs_no_float64_and_no_missing_kernel():
     with stand_in(float64=False) as usage:
         network, images, labels = on(DEVICE, network, images, network(images).argmax(1))
         attacked = 0
-        for certifier in (Smoothing(100, sigma=0.05), IntervalBounds()):
-            for kind in ATTACKS:
+        for certifier, kinds, radii in (
+            (Smoothing(100, sigma=0.05), ATTACKS, ()),
+            (IntervalBounds(), ATTACKS, ()),
+            (IntervalBounds(math.inf), ANY_NORM, (0.5,)),
+        ):
+            for kind in kinds:
                 attack = CAAPlus(effort=0.1) if kind is CAAPlus else kind(steps=3, draws=80, refine=True)
-                attacked += bool(attack_records(network, certifier, images, labels, attack, judge_samples=100))
+                attacked += bool(attack_records(network, certifier, images, labels, attack, 100, radii))
         Crown().certify(*on(DEVICE, linear(), at_distances([0.3])[0]))
         for name, shape in (("torchvision/resnet18", (1, 28, 28)), ("cifar_resnet20", (3, 8, 8))):
             Smoothing(20, sigma=0.5).certify(*on(DEVICE, Network(name, 10, shape[0]), torch.rand(1, *shape)))
@@ -78,5 +89,5 @@ def test_the_mps_path_needs_no_float64_and_no_missing_kernel():
             module = make(network).to(DEVICE)
             module.losses(images, labels)["loss"].backward()
             module.validation_metrics(images, labels)
-    assert attacked == 2 * len(ATTACKS)
+    assert attacked == 2 * len(ATTACKS) + len(ANY_NORM)
     assert lacking_on_mps([*usage.operators, aten.special_ndtri.default]) == ["special_ndtri"]
