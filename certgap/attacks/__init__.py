@@ -1,7 +1,7 @@
 """Attacks. An attack only proposes points: the judge decides whether they count, and measures them."""
 
 from certgap.attacks.autoattack import AutoAttack
-from certgap.attacks.base import Attack, Proposals
+from certgap.attacks.base import AnyNormAttack, Attack, Proposals
 from certgap.attacks.caa import CAA
 from certgap.attacks.caa_plus import CAAPlus
 from certgap.attacks.carlini_wagner import CarliniWagner
@@ -15,6 +15,7 @@ __all__ = [
     "CAA",
     "DDN",
     "PGD",
+    "AnyNormAttack",
     "Attack",
     "AutoAttack",
     "CAAPlus",

@@ -12,9 +12,10 @@ from certgap.attacks.race import Race, Schedule
 from certgap.certification.victim import Victim
 from certgap.errors import InputError
 
-#: Under smoothing. Tuned on MNIST networks.
+#: Under smoothing. Checked on the smoothed MNIST and CIFAR-10 networks of docs/results.md.
 NOISY = Schedule(((9, 3, 0.125), (4, 10, 0.25), (2, 16, 0.25)), (20, 120), memory=2.5)
 #: Without noise a step costs one pass, and the boundary has many local minima, so the race is longer.
+#: Checked on the MNIST network that IBP trained in L2.
 EXACT = Schedule(((9, 20, 1.0), (4, 20, 1.0), (2, 20, 1.0)), (30, 30), memory=6.0)
 #: For a ball with corners. Tuned in L∞, on MNIST training images and robustly trained CNNs.
 CORNERED = Schedule(
@@ -32,6 +33,7 @@ TRIAL_DRAWS, PROMISING = 300, 1.1
 #: With radii, an image is given up if the better of its last two candidates is this multiple of the largest radius.
 HOPELESS = 2.0
 #: With radii, a race with jitter is run again, so many times as long, if it ends within this multiple of an open one.
+#: Checked on MNIST training images and an adversarially trained CNN, at L∞ 0.3.
 RETRY_EFFORT, NEAR_MISS = 3.0, 1.03
 
 

@@ -14,7 +14,7 @@ from certgap.logits import best_other, pick
 Ray = Callable[[Tensor, Tensor], Tensor]
 #: Bisection ends when its bracket is this share of the distance, or after so many passes.
 TOLERANCE, MOST_PASSES = 1e-3, 32
-#: The draws of the last look under noise. This and the constants below were tuned on smoothed MNIST networks.
+#: The draws of the last look under noise. It and the constants below are checked on LeNet-5 at σ = 0.5 and 1.
 FINE_DRAWS = 2700
 #: In units of σ. Where the median distance is shorter, a search takes up to three times the draws.
 USUAL_DISTANCE = 3.6

@@ -7,7 +7,7 @@ import torch
 from lightning import Trainer, seed_everything
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from certgap.attacks import CAA, CAAPlus
+from certgap.attacks import CAA, Attack, CAAPlus
 from certgap.callbacks import CertifyAttackCallback
 from certgap.cli.lightning import quieten_lightning
 from certgap.datamodules import DigitsDataModule
@@ -27,7 +27,7 @@ def demo(output_dir: Path) -> None:
     checkpoint = folder.path / "demo.ckpt"
     data = DigitsDataModule(batch_size=64, validation_size=100)
     model = GaussianNoiseModule(Network("lenet5"), sigma=0.5, optimizer=partial(torch.optim.AdamW, lr=5e-3))
-    attacks = {"caa_plus": CAAPlus(), "caa": CAA(min_step=10 / 255, max_step=1.0, draws=500)}
+    attacks: dict[str, Attack] = {"caa_plus": CAAPlus(), "caa": CAA(min_step=10 / 255, max_step=1.0, draws=500)}
     trainer = Trainer(
         devices=1,
         max_epochs=20,
