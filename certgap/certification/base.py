@@ -27,6 +27,8 @@ class Certificates:
     at_ceiling: Tensor
     #: The counts for the certified class and for the largest other one, if draws were counted.
     votes: Tensor | None = None
+    #: The passes through the network behind each certificate, if draws were counted.
+    draws: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,7 @@ class Pipeline:
         seconds = (time.perf_counter() - started) / len(indices)
         predictions = [None if value == ABSTAIN else value for value in found.prediction.tolist()]
         votes = [None] * len(indices) if found.votes is None else found.votes.tolist()
-        counted = getattr(found, "draws", None)
-        draws = [None] * len(indices) if counted is None else counted.tolist()
+        draws = [None] * len(indices) if found.draws is None else found.draws.tolist()
         columns = (indices, labels.tolist(), predictions, found.radius.tolist(), found.at_ceiling.tolist(), votes)
         records = [Record(*values) for values in zip(*columns, strict=True)]
         return [replace(record, seconds=seconds, draws=count) for record, count in zip(records, draws, strict=True)]

@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-from filelock import FileLock
 
 from certgap.errors import InputError
 from certgap.runs.migrations import FORMAT, upgraded
@@ -102,8 +101,8 @@ class RunFolder:
 
     @contextmanager
     def editing_manifest(self) -> Iterator[dict[str, Any]]:
-        """Change the manifest, while other ranks may do the same."""
-        with self.writing(), FileLock(self.path / WORK / "manifest.lock"):
+        """Change the manifest."""
+        with self.writing():
             yield (manifest := self.read_manifest() or {})
             self.write_json(MANIFEST, manifest)
 
@@ -139,7 +138,7 @@ class RunFolder:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 np.save(content := io.BytesIO(), example)
                 write_whole(self.path / name, content.getvalue())
-            with FileLock(self.path / WORK / "records.lock"), (self.path / RECORDS).open("a+b") as file:
+            with (self.path / RECORDS).open("a+b") as file:
                 if end := file.seek(0, os.SEEK_END):
                     file.seek(end - 1)
                 torn = file.read(1) not in (b"", b"\n")

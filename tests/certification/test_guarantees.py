@@ -168,3 +168,8 @@ def test_a_step_of_too_many_logits_is_refused_at_once():
     network, settings = nn.Sequential(nn.Flatten(), nn.Linear(16, 1000)), Settings(1, attacks={"it": CAA(draws=10**5)})
     with pytest.raises(InputError, match="100,000,000 logits"):
         evaluate(network, TensorDataset(*at_distances([0.4])), Smoothing(sigma=0.5), settings)
+
+
+def test_a_record_counts_the_draws_behind_its_certificate():
+    certifier, data = Smoothing(300, sigma=0.5, selection_samples=20), TensorDataset(*at_distances([0.4]))
+    assert evaluate(linear(), data, certifier, Settings(images=1, attacks={})).records[0].draws == 320

@@ -7,7 +7,7 @@ Votes are counted as (images, classes), and Clopper-Pearson bounds stand in for 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +97,8 @@ class SmoothedModel(CertifiedModel):
 
     def certify(self, images: Tensor, seed: int) -> Certificates:
         classes = self.voter.count_votes(images, self.settings.selection_samples, derive_seed(seed, "select")).argmax(1)
-        return self.verify(images, classes, self.settings.samples, derive_seed(seed, "count"))
+        found = self.verify(images, classes, self.settings.samples, derive_seed(seed, "count"))
+        return replace(found, draws=torch.full((len(images),), self.settings.selection_samples + self.settings.samples))
 
     def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
         return self.certificates(self.voter.count_votes(points, draws, seed), classes, draws, self.sigma)
