@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from certgap.certification import Smoothing
 from certgap.certification.smoothing.confidence import signed_radius
 from certgap.errors import check_positive
-from certgap.execution.inference import Forward
+from certgap.execution.layers import Forward
 from certgap.execution.modes import eval_mode
 from certgap.execution.training import for_training
 from certgap.lightning_modules.base import CertifiedModule

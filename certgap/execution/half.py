@@ -6,12 +6,13 @@ from typing import cast
 import torch
 from torch import Tensor, fx, nn
 
+from certgap.errors import one_line
 from certgap.execution.cpu.fused import PackedLinear
 from certgap.execution.cuda.layers import HalfInput
 from certgap.execution.graph import entrance, insert_after
 from certgap.execution.hardware import is_accelerator
-from certgap.execution.inference import FastNetwork, Forward, lay_out_weights, speed_up
-from certgap.execution.layers import ConvAddRelu, channels_last
+from certgap.execution.inference import FastNetwork, lay_out_weights, speed_up
+from certgap.execution.layers import ConvAddRelu, Forward, channels_last
 from certgap.execution.modes import frozen_copy
 from certgap.execution.profiling import run_hooked
 from certgap.networks.normalize import Normalize
@@ -20,11 +21,13 @@ from certgap.networks.normalize import Normalize
 FP16_HEADROOM = 16
 
 
+class Unfit(Exception):
+    """The network cannot run in that type."""
+
+
 @torch.no_grad()
-def in_half(
-    network: nn.Module, example: Tensor, dtype: torch.dtype, exact: FastNetwork | None = None
-) -> Forward | None:
-    """A version of a frozen network in `dtype`, from float32 images to float32 logits, if the network can run so.
+def in_half(network: nn.Module, example: Tensor, dtype: torch.dtype, exact: FastNetwork | None = None) -> Forward:
+    """A version of a frozen network in `dtype`, from float32 images to float32 logits. It may raise `Unfit`.
 
     It starts from a float32 rewrite, so that batch norm is folded in that precision. On a GPU, `exact` serves.
     """
@@ -33,7 +36,7 @@ def in_half(
     else:
         fast = speed_up(frozen_copy(network), example, half=True)
     if dtype == torch.float16 and FP16_HEADROOM * _largest_value(fast.module, example) > torch.finfo(dtype).max:
-        return None
+        raise Unfit("a weight or an activation is near its largest value")
     if fast.traced and isinstance(fast.module, fx.GraphModule):
         for conv, statistics in _inputs_of_convs(fast.module, example).items():
             _round_without_drift(conv, *statistics, dtype)
@@ -47,8 +50,8 @@ def in_half(
 
     try:
         forward(example)
-    except Exception:  # the user's code may refuse half precision in any way
-        return None
+    except Exception as error:  # the user's code may refuse half precision in any way
+        raise Unfit(one_line(error, 120)) from error
     return forward
 
 

@@ -14,9 +14,8 @@ from certgap.execution.graph import Graph
 from certgap.execution.hardware import is_accelerator, keep_freed_memory
 from certgap.execution.layers import channels_last
 from certgap.execution.modes import true_float32
-from certgap.execution.profiling import agree, at_least_two, logits_of
+from certgap.execution.profiling import agree, at_least_two, has_hooks, is_made_of, logits_of
 
-Forward = Callable[[Tensor], Tensor]
 _CPU_GRAPHS, _GPU_GRAPHS = ("matmuls", "folded"), {"cudnn": GpuGraph, "folded": Graph}
 
 
@@ -85,16 +84,3 @@ def lay_out_weights(module: nn.Module) -> None:
     for conv in module.modules():
         if isinstance(conv, nn.Conv2d):
             conv.to(memory_format=torch.channels_last)
-
-
-def has_hooks(network: nn.Module) -> bool:
-    """Whether any module has a forward hook, which tracing would lose."""
-    return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
-
-
-def is_made_of(network: nn.Module, packages: tuple[str, ...]) -> bool:
-    """Whether only these packages' code runs. A trace would freeze other code's mode switches and random choices."""
-    return all(
-        type(module).forward is nn.Sequential.forward or type(module).__module__.startswith(packages)
-        for module in network.modules()
-    )

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+#: From a batch of images to their logits.
+Forward = Callable[[Tensor], Tensor]
+
 
 def channels_last(images: Tensor) -> Tensor:
     """Images with the strides that make convolutions choose channels-last, for one channel too. But not on MPS."""

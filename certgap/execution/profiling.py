@@ -165,3 +165,16 @@ def agree(logits: Tensor, reference: Tensor) -> bool:
     spread = (known.amax(1) - known.amin(1)).max()
     close = (logits - known).abs() <= 1e-4 * spread + 1e-5 * known.abs().max()
     return bool(torch.where(masked, logits == reference, close).all())
+
+
+def has_hooks(network: nn.Module) -> bool:
+    """Whether any module has a forward hook, which tracing would lose."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
+
+
+def is_made_of(network: nn.Module, packages: tuple[str, ...]) -> bool:
+    """Whether only these packages' code runs. A trace would freeze other code's mode switches and random choices."""
+    return all(
+        type(module).forward is nn.Sequential.forward or type(module).__module__.startswith(packages)
+        for module in network.modules()
+    )

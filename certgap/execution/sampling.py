@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from certgap.execution.hardware import is_accelerator, is_out_of_memory
-from certgap.execution.inference import FastNetwork, Forward
+from certgap.execution.inference import FastNetwork
+from certgap.execution.layers import Forward
 from certgap.execution.noise import Draws
 from certgap.execution.profiling import check_finite
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from certgap.execution.hardware import is_accelerator
-from certgap.execution.inference import Forward
+from certgap.execution.layers import Forward
 from certgap.execution.noise import Draws, Rows, derive_seed
 from certgap.execution.profiling import check_finite
 from certgap.execution.sampling import Sampler

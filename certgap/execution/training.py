@@ -1,11 +1,14 @@
 """Faster ways to train a network, which leave it as it is."""
 
+import logging
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from certgap.execution.hardware import is_accelerator
-from certgap.execution.inference import Forward, speed_up
+from certgap.execution.inference import speed_up
+from certgap.execution.layers import Forward
 from certgap.execution.profiling import profile
 from certgap.networks.normalize import Normalize
 
@@ -20,6 +23,8 @@ def for_training(network: nn.Module, example: Tensor, half: bool) -> Forward:
     the system at every step, and faulting their pages in takes longer than the arithmetic.
     """
     fast = speed_up(network, example, frozen=False, half=half)
+    for cause in fast.passed_over:
+        logging.getLogger(__name__).info("Training does without a rewrite, %s", cause)
     if is_accelerator(example.device) or not fast.traced or any(map(_keeps_statistics, network.modules())):
         return fast.forward
     piece = max(PIECE_BYTES // profile(network, example).activation_bytes, 16)

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from certgap.errors import InputError
 from certgap.execution.cuda.compiler import compiled, worth_compiling
-from certgap.execution.half import in_half
+from certgap.execution.half import Unfit, in_half
 from certgap.execution.hardware import has_bf16, has_fp16, is_accelerator
-from certgap.execution.inference import FastNetwork, Forward, speed_up
+from certgap.execution.inference import FastNetwork, speed_up
+from certgap.execution.layers import Forward
 from certgap.execution.modes import frozen_copy
 from certgap.execution.noise import derive_seed
 from certgap.execution.profiling import profile
@@ -52,9 +53,8 @@ class Voter:
         self.profile = profile(network, example)
         half = self._worth_screening(draws) if precision == "auto" else precision != "float32"
         fast = speed_up(network, example)
-        rough, rough_type = self._in_half(network, fast, precision) if half else (None, None)
-        if rough is None and precision in ("screened", "bf16"):
-            raise InputError("the network cannot run in bf16; use precision float32")
+        self._passed_over = list(fast.passed_over)
+        rough, rough_type = self._in_half(network, fast, precision) if half else (None, "")
         self.sampler = Sampler(fast, self.profile.classes, self.profile.chunk(self.device), self.device)
         self.gradient_sampler = self.sampler
         if is_accelerator(self.device):
@@ -62,8 +62,8 @@ class Voter:
             self.gradient_sampler = Sampler(fast, self.profile.classes, chunk, self.device)
         #: The choices that were made for speed, to be recorded.
         self.execution: dict[str, Any] = {"precision": "float32", "rewrite": fast.method, "chunk": self.sampler.chunk}
-        if fast.passed_over:
-            self.execution["passed_over"] = list(fast.passed_over)
+        if self._passed_over:
+            self.execution["passed_over"] = self._passed_over
 
         if rough and self.device.type == "cuda" and worth_compiling(self.profile, draws):
             rough = compiled(rough, example[:1].repeat_interleave(self.sampler.chunk, 0), self.execution)
@@ -83,7 +83,7 @@ class Voter:
                 )
             if self.screen:
                 self.execution |= {"precision": "screened", "screening_threshold": self.screen.threshold}
-                self.execution["screening_type"] = str(rough_type).removeprefix("torch.")
+                self.execution["screening_type"] = rough_type
 
     def _worth_screening(self, draws: int) -> bool:
         """Half precision must be native, and the job far longer than the calibration."""
@@ -102,16 +102,17 @@ class Voter:
             return MOST_CLOSE_ON_GPU
         return MOST_CLOSE_IF_LIGHT if self.profile.light else MOST_CLOSE
 
-    def _in_half(
-        self, network: nn.Module, fast: FastNetwork, precision: Precision
-    ) -> tuple[Forward | None, torch.dtype]:
+    def _in_half(self, network: nn.Module, fast: FastNetwork, precision: Precision) -> tuple[Forward | None, str]:
         """fp16 has three more bits than bf16, and so an eighth of the close calls, but it may overflow."""
-        if precision != "bf16" and has_fp16(self.device):
-            if rough := in_half(network, self._example, torch.float16, fast):
-                return rough, torch.float16
-            if precision == "auto" and not has_bf16(self.device):
-                return None, torch.float16
-        return in_half(network, self._example, torch.bfloat16, fast), torch.bfloat16
+        names = ["float16"] * (precision != "bf16" and has_fp16(self.device))
+        for name in names + ["bfloat16"] * (precision != "auto" or has_bf16(self.device)):
+            try:
+                return in_half(network, self._example, getattr(torch, name), fast), name
+            except Unfit as cause:
+                self._passed_over.append(f"{name}: {cause}")
+        if precision != "auto":
+            raise InputError(f"the network cannot run in bf16 ({self._passed_over[-1]}); use precision float32")
+        return None, ""
 
     def group_size(self, draws: int) -> int:
         """The images to work on at once, at so many draws each. An attack's step must fill a GPU."""

@@ -136,6 +136,15 @@ class ThroughNumpy(nn.Sequential):
         return super().forward(torch.from_numpy(x.numpy()))
 
 
+def test_why_a_speed_up_gave_way_is_recorded(monkeypatch):
+    monkeypatch.setattr("certgap.execution.voting.has_bf16", lambda device: True)
+    network = ThroughNumpy(nn.Flatten(), nn.Linear(784, 1500), nn.ReLU(), nn.Linear(1500, 10))
+    causes = Smoothing(sigma=0.5).bind(network, Job(torch.rand(1, 1, 28, 28), 1)).execution["passed_over"]
+    assert [cause.partition(":")[0] for cause in causes] == ["matmuls", "folded", "bfloat16"] and "BFloat16" in causes[
+        2
+    ]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("wrap", [ThroughNumpy, torch.jit.script])
 def test_unusual_networks_are_certified_by_default(wrap, monkeypatch):

@@ -12,7 +12,7 @@ from certgap.certification import Crown, IntervalBounds, Job, SmoothedClassifier
 from certgap.errors import InputError
 from certgap.execution import screening
 from certgap.execution.cuda.layers import CudnnConv
-from certgap.execution.half import in_half
+from certgap.execution.half import Unfit, in_half
 from certgap.execution.inference import speed_up
 from certgap.execution.layers import channels_last
 from certgap.execution.modes import frozen_copy, true_float32
@@ -89,7 +89,8 @@ def test_fp16_is_closer_than_bf16_and_gives_way_before_it_overflows(device):
             for dtype in (torch.float16, torch.bfloat16)
         )
     assert 0 < fp16 < bf16 / 3
-    assert in_half(network, 1e4 * images, torch.float16) is None
+    with pytest.raises(Unfit, match="near its largest value"):
+        in_half(network, 1e4 * images, torch.float16)
 
 
 def test_screening_gives_float32s_votes(device, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from certgap.errors import one_line
-from certgap.execution.inference import Forward
+from certgap.execution.layers import Forward
 from certgap.execution.profiling import Profile
 
 #: Draws × the largest activation's bytes. On an H100, compiling took 18 to 36 s, and then saved 15% of a ViT's time and

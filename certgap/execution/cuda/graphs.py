@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.func import functional_call
 
 from certgap.errors import one_line
-from certgap.execution.inference import has_hooks, is_made_of
+from certgap.execution.profiling import has_hooks, is_made_of
 
 Losses = Callable[[Tensor, Tensor], dict[str, Tensor]]
 #: A graph repeats what Python chose while it was captured. These packages' layers choose by their attributes alone.
