@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from certgap.attacks import CAA, Attack, CAAPlus, caa_plus
+from certgap.attacks import CAA, Attack, CAAPlus, caa_plus, race
 from certgap.certification import Crown, Smoothing
 from certgap.certification.smoothing import confidence
 from certgap.errors import InputError
@@ -151,7 +151,7 @@ def test_code_that_an_attack_holds_privately_counts(parts):
     ("retuned", "named"),
     [
         ((caa_plus, "TOLERANCE", 0.005), "attack 'plus'"),
-        ((caa_plus, "unit", lambda x: x), "attack 'plus'"),
+        ((race, "unit", lambda x: x), "attack 'plus'"),
         ((confidence, "lower_share", partial(confidence.lower_share)), "the certifier"),
     ],
 )
