@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from certgap.attacks import CAA, Attack, CAAPlus, caa_plus
+from certgap.attacks import CAA, Attack, CAAPlus, caa_plus, race
 from certgap.certification import Crown, Smoothing
 from certgap.certification.smoothing import confidence
 from certgap.errors import InputError
@@ -151,8 +151,8 @@ def test_code_that_an_attack_holds_privately_counts(parts):
     ("retuned", "named"),
     [
         ((caa_plus, "TOLERANCE", 0.005), "attack 'plus'"),
-        ((caa_plus, "unit", lambda x: x), "attack 'plus'"),
-        ((confidence, "clopper_pearson_lower", partial(confidence.clopper_pearson_lower)), "the certifier"),
+        ((race, "unit", lambda x: x), "attack 'plus'"),
+        ((confidence, "lower_share", partial(confidence.lower_share)), "the certifier"),
     ],
 )
 def test_a_retuned_release_is_another_run(retuned, named, monkeypatch):

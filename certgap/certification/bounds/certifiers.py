@@ -66,7 +66,8 @@ class BoundedModel(CertifiedModel):
         self.network, self.norm, self.crown, self.device = frozen_copy(network), norm, crown, job.sample.device
         #: Where bounds are worked out. Attacks run on `device` in any case.
         self.prover = self.device if has_float64(self.device) else torch.device("cpu")
-        self.exact, rough = (frozen_copy(network, dtype, self.prover) for dtype in (torch.float64, torch.float32))
+        self.exact = frozen_copy(network, torch.float64, self.prover)
+        rough = self.network if self.prover == self.device else frozen_copy(network, device=self.prover)
         self.layers = {torch.float64: layers_of(self.exact), torch.float32: layers_of(rough)}
         measured = profile(self.network, job.sample[:4])
         self.classes, self.rounding = measured.classes, self._rounding(job.sample[:4])

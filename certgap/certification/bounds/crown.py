@@ -103,7 +103,8 @@ class _Relaxation:
             layer, after = self.layers[position], layout
             layout = after.before(layer, self.shapes[position])
             if isinstance(layer, Affine):
-                constant += dots(rows, after.take(self.biases[position]))
+                if not isinstance(layer.apply, nn.Flatten):
+                    constant += dots(rows, after.take(self.biases[position]))
                 rows = layout.pull(layer, rows)
                 continue
             # A positive coefficient takes the line below, and a negative one the line above.
@@ -143,9 +144,10 @@ def _pool_lines(pool: nn.MaxPool2d, lower: Tensor, upper: Tensor) -> tuple[Tenso
     period = slide.span(0), slide.span(1)
     cells = torch.arange(height * width, device=lower.device)
     colours = cells // width % period[0] * period[1] + cells % width % period[1]
-    others = low.clone()
+    others, leading = low, colours[leader]
     for colour in range(period[0] * period[1]):
         masked = F.max_pool2d(upper.masked_fill((colours == colour).view(height, width), -math.inf), *geometry)
-        others = torch.where(colours[leader] == colour, torch.maximum(masked, low), others)
+        others = torch.where(leading == colour, masked, others)
+    others = torch.maximum(others, low)
     slope = (high - others).clamp_min(0) / (high - low).clamp_min(torch.finfo(low.dtype).tiny)
     return leader, slope, others - slope * low
