@@ -17,7 +17,7 @@ from certgap.evaluation.judge import judge
 from certgap.evaluation.randomness import borrowed_generators
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.execution.noise import derive_seed
-from certgap.geometry import L2, Norm
+from certgap.geometry import L2, Norm, each
 from certgap.runs.folder import example_path
 
 #: The draws with which an attack that misjudges σ certifies the clean image for itself.
@@ -116,10 +116,26 @@ class Pipeline:
             raise InputError(
                 f"attack {name!r} must propose one point, shaped like its image, and one class for each image"
             )
-        points, classes = points.detach().to(images), classes.to(labels)
+        points, classes = self._within_radii(points.detach().to(images), images), classes.to(labels)
         verdicts = judge(
             self.model, images, labels, points, classes, self.judge_samples, derive_seed(seed, "judge"), self.norm
         )
         shares = [count / sum(draws) if any(draws) else 1 / len(draws) for count in draws]
         timed = zip(verdicts, shares, draws, strict=True)
         return [replace(verdict, seconds=seconds * share, draws=count) for verdict, share, count in timed], points
+
+    def _within_radii(self, points: Tensor, images: Tensor) -> Tensor:
+        """Pull in each point that only rounding puts past an asked radius, as a projection in float32 does."""
+        if not self.radii:
+            return points
+        start, asked = images.cpu().double(), torch.tensor(self.radii, dtype=torch.float64)
+        offsets = points.cpu().double() - start
+        distances = self.norm.measure(offsets)
+        below = asked[(torch.searchsorted(asked, distances) - 1).clamp_min(0)]
+        rounding = torch.finfo(images.dtype).eps * (self.norm.diameter(images[0].numel()) + 4 * below)
+        past = (distances > below) & (distances <= below + rounding)
+        exact = start + offsets * each(below / distances * (1 - 1e-12), offsets)
+        pulled = exact.to(images.dtype)
+        outward = (pulled - start).abs() > (exact - start).abs()
+        pulled = pulled.nextafter(images.cpu()).where(outward, pulled)
+        return pulled.where(each(past, pulled), points.cpu()).to(points)

@@ -6,7 +6,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from certgap.attacks import Attack, Proposals
 from certgap.certification import Certifier, IntervalBounds, Smoothing
@@ -15,7 +17,7 @@ from certgap.evaluation.radii import Scale
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.run import Settings, evaluate
 from certgap.evaluation.summary import summarise
-from certgap.geometry import each
+from certgap.geometry import as_norm, each
 from certgap.reporting import Run, console_summary, load_run, tables
 from tests.norms import L1
 from tests.oracles import dataset, linear, normal, outcome
@@ -60,6 +62,22 @@ def test_an_image_is_attacked_only_while_a_radius_is_undecided():
 def test_a_radius_is_decided_at_the_certificate_and_at_the_example():
     record = Record(0, 0, 0, 0.1, attacks={"a": AttackRecord("confirmed", 0.3), "b": AttackRecord("unconfirmed", 0.15)})
     assert [record.lacks("c", [at]) for at in (0, 0.1, 0.2, 0.3)] == [False, False, True, False]
+
+
+@pytest.mark.parametrize(("norm", "at"), [(math.inf, 0.1), (math.inf, 32 / 255), (2, 0.7), (2, 0.5)])
+def test_an_example_that_float32_puts_on_an_asked_radius_counts_there(norm, at):
+    result = run(certifier=IntervalBounds(norm), attacks={"a": Step(at)}, radii=[at], count=40)
+    found = {record.index: closest[1] for record in result.records if (closest := record.closest())}
+    assert found and all(at - 1e-6 < attack.distance <= at for attack in found.values())
+    assert result.summary["metrics"]["accuracy_under_attack"] == {f"{at:.4g}": (40 - len(found)) / 40}
+    for index, attack in found.items():
+        offset = torch.from_numpy(np.load(result.path / attack.example)).double() - dataset(40)[index][0]
+        assert as_norm(norm).measure(offset[None]).item() == attack.distance
+
+
+def test_an_example_just_past_an_asked_radius_does_not_count_there():
+    result = run(attacks={"a": Step(0.11001)}, radii=[0.11])
+    assert result.records[0].closest() and result.summary["metrics"]["accuracy_under_attack"] == {"0.11": 1}
 
 
 @pytest.mark.parametrize("certifier", [IntervalBounds(math.inf), Smoothing(300, sigma=0.1)])
