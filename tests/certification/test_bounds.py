@@ -205,3 +205,10 @@ class Leaky(nn.ReLU):
 def test_an_unsupported_layer_is_refused_by_name(layer, name):
     with pytest.raises(InputError, match=name):
         IntervalBounds().certify(nn.Sequential(layer, linear()), torch.rand(1, 1, 4, 4))
+
+
+@pytest.mark.parametrize("order", [0, 0.5, 1.001, math.nan])
+def test_an_order_whose_dual_norm_would_be_too_small_is_refused(order):
+    (norm := L1()).order = order
+    with pytest.raises(InputError, match=f"not in {norm.name}"):
+        Crown(norm)

@@ -14,6 +14,7 @@ from certgap.certification.bounds.layer_rules import Layer, layers_of
 from certgap.certification.bounds.radius_search import TOLERANCE, MarginAt, among, by_grid, by_regula_falsi
 from certgap.certification.bounds.victim import ExactVictim
 from certgap.certification.victim import Victim
+from certgap.errors import InputError
 from certgap.execution.hardware import has_float64, is_accelerator
 from certgap.execution.modes import frozen_copy, true_float32
 from certgap.execution.profiling import check_finite, profile
@@ -23,6 +24,8 @@ from certgap.logits import against_rival
 Margins = Callable[[Sequence[Layer], Tensor, Tensor, Norm, Tensor], Tensor]
 #: A GPU searches by grid while images × (values of the largest activation)², about CROWN's work, stays below this.
 FEW_VALUES = 1 << 26
+#: Hölder's inequality fails for an order p below 1. Just above 1, the powers |w|^q of the dual norm underflow to 0.
+LEAST_ORDER = 1.05
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ class IntervalBounds(Certifier):
     norm: float | Norm | None = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        if self.norm is not None:
-            as_norm(self.norm)
+        norm = as_norm(2 if self.norm is None else self.norm)
+        if not (norm.order == 1 or norm.order >= LEAST_ORDER):
+            raise InputError(f"bounds hold in L1, and in orders of {LEAST_ORDER} or more, but not in {norm.name}")
 
     @property
     def guarantee(self) -> Guarantee:
