@@ -13,7 +13,7 @@ from PIL import Image
 from certgap.errors import InputError
 from certgap.reporting.figures import attack_plots, gap_plot
 from certgap.reporting.runs import Run, comparison_notices, distinctly_named
-from certgap.reporting.tables import certification_table, run_tables
+from certgap.reporting.tables import certification_table, run_tables, show_length
 from certgap.runs.folder import local_path, write_whole
 
 
@@ -26,6 +26,7 @@ def write_report(runs: Sequence[Run], output: str | Path) -> Path:
     templates.filters["data_uri"] = lambda content, kind: (
         f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
     )
+    templates.filters["show_length"] = show_length
     page = templates.get_template("report.html.jinja").render(
         notices=comparison_notices(runs),
         gap=gap_plot(runs, "svg"),

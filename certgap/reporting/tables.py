@@ -12,6 +12,8 @@ from certgap.evaluation import measures
 from certgap.reporting.runs import Run
 
 MISSING, ALL_ATTACKS = "–", "best of all"
+#: Stands for `show_length` among format specifications.
+LENGTH = "length"
 RESAMPLES = 2000
 Interval = tuple[float, float] | None
 
@@ -27,13 +29,18 @@ class Table:
     note: str = ""
 
 
+def show_length(value: float) -> str:
+    """Three decimals, or three digits of a radius or distance as small as those in L∞."""
+    return format(value, "#.3g" if 0 < value < 0.1 else ".3f")
+
+
 def _show(value: float | None, form: str) -> str:
-    return MISSING if value is None else format(value, form)
+    return MISSING if value is None else show_length(value) if form == LENGTH else format(value, form)
 
 
 def certification_table(runs: Sequence[Run]) -> Table:
     """One row a run."""
-    forms = {"images": "d", "accuracy": ".1%", "abstention": ".1%", "acr": ".3f", "median_radius": ".3f"}
+    forms = {"images": "d", "accuracy": ".1%", "abstention": ".1%", "acr": LENGTH, "median_radius": LENGTH}
     forms |= {"at_ceiling": ".1%", "seconds": ".3g"}
     if asked := all(run.scale.asked for run in runs):
         forms = {key: forms[key] for key in ("images", "accuracy", "abstention", "seconds")}
@@ -80,8 +87,8 @@ def effort_table(run: Run) -> Table:
 
 def attack_table(run: Run) -> Table:
     """The paper's table."""
-    forms = {"success": ".1%", "proposed": ".1%", "best": ".1%", "r50": ".3f", "r50_of_all": ".3f", "percent_c": ".1f"}
-    forms |= {"percent_c_below_ceiling": ".1f", "seconds": ".3g", "draws": ".0f"}
+    forms = {"success": ".1%", "proposed": ".1%", "best": ".1%", "r50": LENGTH, "r50_of_all": LENGTH}
+    forms |= {"percent_c": ".1f", "percent_c_below_ceiling": ".1f", "seconds": ".3g", "draws": ".0f"}
     header = [
         "attack",
         "success",
@@ -122,7 +129,7 @@ def interval_table(run: Run) -> Table:
         gaps = measures.gaps_in_percent(distance, radius)
         cells = [
             _with_interval(values["success"], ".1%", _share_interval(found)),
-            _with_interval(values["r50"], ".3f", _median_interval(distance[found])),
+            _with_interval(values["r50"], LENGTH, _median_interval(distance[found])),
             _with_interval(values["percent_c"], ".1f", _median_interval(gaps)),
         ]
         rows.append([name, *cells])
@@ -173,7 +180,7 @@ def console_summary(run: Run) -> str:
 def _with_interval(value: float | None, form: str, interval: Interval) -> str:
     if value is None or interval is None:
         return _show(value, form)
-    return f"{value:{form}} [{interval[0]:{form}}, {interval[1]:{form}}]"
+    return f"{_show(value, form)} [{_show(interval[0], form)}, {_show(interval[1], form)}]"
 
 
 def _share_interval(flags: np.ndarray) -> Interval:

@@ -11,7 +11,7 @@ from certgap.certification import IntervalBounds, Smoothing
 from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.run import Settings, evaluate
-from certgap.reporting import load_run, tables
+from certgap.reporting import Run, load_run, tables
 from tests.oracles import dataset, linear
 
 HOSTILE = "=1+1 <script>x</script> $\\input{a}_%"
@@ -125,3 +125,13 @@ def test_the_direct_bootstrap_equals_resampling(count, monkeypatch):
     resampled = np.median(np.random.default_rng(2).choice(values, (400_000, count)), 1)
     direct = tables._bootstrap_median(values)
     assert (direct.mean(), direct.std()) == pytest.approx((resampled.mean(), resampled.std()), rel=0.015)
+
+
+def test_small_lengths_keep_three_digits():
+    records = [Record(n, 0, 0, 0.0004, attacks={"a": AttackRecord("confirmed", 2 / 255)}) for n in range(3)]
+    settings = {"radii": None, "attacks": {"a": {}}}
+    manifest = {"settings": settings, "guarantee": {"norm": "L∞"}, "tested": {"epsilon": None}}
+    run = Run("run", Path(), records, manifest)
+    assert tables.certification_table([run]).rows[0][4:6] == ["0.000400"] * 2
+    assert tables.attack_table(run).rows[0][4:6] == ["0.00784"] * 2
+    assert tables.interval_table(run).rows[0][2] == "0.00784 [0.00784, 0.00784]"
