@@ -155,7 +155,7 @@ def measure(options: argparse.Namespace, root: Path) -> Iterator[Row]:
     names = [name for name, model in MODELS.items() if model.steps or getattr(options, name)]
     # What is not timed runs side by side.
     command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-n", "4", "--dist", "worksteal", "--tb", "short"]
-    command += ["-p", "no:cacheprovider", "tests/devices", "tests/callbacks", "tests/evaluation"]
+    command += ["-p", "no:cacheprovider", "tests/devices", "tests/callbacks", "tests/runs"]
     with (root / "tests.txt").open("w") as log, ProcessPoolExecutor(len(MODELS), get_context("fork")) as pool:
         tests = "tests" in options.parts and subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=log)
         prepared = {name: pool.submit(prepare_and_check, name, options, root) for name in names}

@@ -1,6 +1,7 @@
 """Keeping the closest adversarial point that an attack meets."""
 
 import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from certgap.geometry import each
 
 #: Above float32's error in a distance, as a share of it and in itself. The judge measures in float64.
 RELATIVE_ROUNDING, ROUNDING = 5e-6, 1e-7
+Length = TypeVar("Length", Tensor, float)
 
 
 class Closest:
@@ -25,7 +27,7 @@ class Closest:
         self.victim, self.images, self.labels, self.refine = victim, images, labels, refine
         self.points, self.classes = images.clone(), torch.full_like(labels, NOTHING)
         self.distances = images.new_full((len(images),), math.inf)
-        self.asked = _just_inside(_just_inside(images.new_tensor(victim.radii)))
+        self.asked = just_inside(just_inside(images.new_tensor(victim.radii)))
 
     def offer(self, rows: Tensor, look: Observation) -> Tensor:
         """Keep the observed points that the judge should confirm, and tell which those are."""
@@ -52,7 +54,7 @@ class Closest:
 
     def open_radii(self, above: Tensor) -> Tensor:
         """Which of `asked` lie above each image's bound, and have no example within them. Shaped (images, radii)."""
-        beyond = _just_inside(self.distances)[:, None] > self.asked
+        beyond = just_inside(self.distances)[:, None] > self.asked
         if self.refine and self.victim.sigma:  # the line search may yet move the point outward
             beyond = torch.ones_like(beyond)
         return beyond & (self.asked > above[:, None])
@@ -76,5 +78,6 @@ class Closest:
         return search_ray(self.victim, self.images, self.labels, directions, self.distances, rows)
 
 
-def _just_inside(distances: Tensor) -> Tensor:
+def just_inside(distances: Length) -> Length:
+    """So much less that rounding cannot take a point at that distance past the given one."""
     return distances * (1 - RELATIVE_ROUNDING) - ROUNDING

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals, check_lengths
-from certgap.attacks.closest import Closest
+from certgap.attacks.closest import Closest, just_inside
 from certgap.certification.victim import Victim
 from certgap.geometry import inside_box
 from certgap.logits import log_odds
@@ -21,8 +21,9 @@ class PGD(IterativeAttack, AnyNormAttack):
     `steepest` is g / ‖g‖₂ in L2 and sign(g) in L∞. There is no random start. https://arxiv.org/abs/1706.06083
 
     Args:
-        step_size: The length of a step, in the certifier's norm. By default 20/255 in L2, and `Norm.from_l2` of that.
-        radius: Project on to the ball of this radius. By default there is no ball.
+        step_size: The length of a step, in the certifier's norm. By default 20/255 in L2, and `Norm.from_l2` of that;
+            with radii, at most a quarter of the smallest, or what crosses 2.5 times the largest in all the steps.
+        radius: Project on to the ball of this radius. By default the largest of the asked radii, or none.
     """
 
     step_size: float | None = None
@@ -36,6 +37,9 @@ class PGD(IterativeAttack, AnyNormAttack):
         closest = Closest(victim, images, labels, self.refine)
         norm, rows = victim.norm, closest.undecided_rows(radii)
         points, size = images[rows], self.step_size or norm.from_l2(STEP_SIZE, images[0].numel())
+        radius = self.radius or max(victim.radii, default=None)
+        if victim.radii and not self.step_size:
+            size = min(size, max(victim.radii[0] / 4, 2.5 * victim.radii[-1] / self.steps))
         for step in range(self.steps + 1) if len(rows) else ():
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
@@ -43,5 +47,5 @@ class PGD(IterativeAttack, AnyNormAttack):
                 break
             ascent = inside_box(look.gradient(-log_odds(look.scores, labels[rows]) * going), points)
             rows, points = rows[left], (points + size * norm.steepest(ascent))[left]
-            points = norm.project(points, images[rows], self.radius) if self.radius else points.clamp(0, 1)
+            points = norm.project(points, images[rows], just_inside(radius)) if radius else points.clamp(0, 1)
         return closest.proposals()

@@ -1,7 +1,6 @@
 """Attacks in norms other than L2, and on given radii."""
 
 import math
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -12,23 +11,11 @@ from certgap.attacks.caa import ball_exit
 from certgap.certification import IntervalBounds, Job, Smoothing
 from certgap.errors import InputError
 from certgap.evaluation.judge import judge
-from certgap.geometry import L2, LInf, Norm, each
+from certgap.geometry import L2, LInf
+from tests.norms import L1
 from tests.oracles import at_distances, attack_records, linear
 
 ANY_NORM = [CAAPlus, CAA, PGD, DeepFool, AutoAttack]
-
-
-@dataclass(frozen=True)
-class L1(Norm):
-    order = 1.0
-
-    def steepest(self, gradients):
-        flat = gradients.flatten(1).nan_to_num(0.0)
-        return (nn.functional.one_hot(flat.abs().argmax(1), flat.shape[1]) * flat.sign()).view_as(gradients)
-
-    def project(self, points, images, radius):
-        shrink = (radius / self.measure(points - images).clamp_min(1e-30)).clamp(max=1)
-        return (images + each(shrink, images) * (points - images)).clamp(0, 1)
 
 
 @pytest.mark.parametrize(("norm", "stretch"), [(LInf(), 1 / 4), (L1(), 4)], ids=["L∞", "L1"])
@@ -111,3 +98,11 @@ def test_under_smoothing_an_early_stop_is_confirmed():
     arguments = linear(), Smoothing(1000, sigma=0.5), *at_distances([0.4, -0.5]), CAAPlus()
     for early, late in zip(attack_records(*arguments, radii=(1.0,)), attack_records(*arguments), strict=True):
         assert early.status == "confirmed" and early.distance <= 1 and early.draws < late.draws / 4
+
+
+def test_pgd_does_not_step_past_a_small_radius():
+    images, labels = at_distances([0.02])  # 0.005 away in L∞, where a default step is 0.04 long
+    certifier = IntervalBounds(LInf())
+    for attack, radii in ((PGD(), (0.006,)), (PGD(radius=0.006), ())):
+        (found,) = attack_records(linear(), certifier, images, labels, attack, radii=radii)
+        assert found.status == "confirmed" and found.distance <= 0.006

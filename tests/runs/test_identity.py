@@ -152,7 +152,7 @@ def test_code_that_an_attack_holds_privately_counts(parts):
     [
         ((caa_plus, "TOLERANCE", 0.005), "attack 'plus'"),
         ((race, "unit", lambda x: x), "attack 'plus'"),
-        ((confidence, "lower_share", partial(confidence.lower_share)), "the certifier"),
+        ((confidence, "clopper_pearson_lower", partial(confidence.clopper_pearson_lower)), "the certifier"),
     ],
 )
 def test_a_retuned_release_is_another_run(retuned, named, monkeypatch):
