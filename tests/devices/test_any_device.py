@@ -21,7 +21,7 @@ from certgap.networks import Network, lenet5
 from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS, DISTANCES
 from tests.certification.test_bounds import random_network
-from tests.execution.test_inference import Handwritten, Residual, with_statistics
+from tests.execution.test_inference import DIGIT_NETWORKS, Residual, with_statistics
 from tests.oracles import at_distances, attack_records, linear, within_alpha
 
 
@@ -39,10 +39,7 @@ def contested():
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: Network("lenet5"), (1, 28, 28)),
-        (lambda: Network("lenet"), (1, 28, 28)),
-        (Handwritten, (1, 28, 28)),
-        (lambda: Network("torchvision/resnet18", 10, channels=1), (1, 28, 28)),
+        *DIGIT_NETWORKS,
         (lambda: Network("cifar_resnet20"), (3, 32, 22)),
         (lambda: Residual(lambda n, x, y: (n.b(y) + n.c(x)).relu() * n.b(x)), (2, 6, 7)),
     ],

@@ -35,14 +35,19 @@ class Handwritten(nn.Module):
         return self.fc(F.max_pool2d(F.relu(self.conv(x)), 2).view(x.size(0), -1))
 
 
+DIGIT_NETWORKS = [
+    (lambda: Network("lenet5"), (1, 28, 28)),
+    (lambda: Network("lenet"), (1, 28, 28)),
+    (Handwritten, (1, 28, 28)),
+    (lambda: Network("torchvision/resnet18", 10, channels=1), (1, 28, 28)),
+]
+
+
 @pytest.mark.parametrize("slow_matmul", [False, True])
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: Network("lenet5"), (1, 28, 28)),
-        (lambda: Network("lenet"), (1, 28, 28)),
-        (Handwritten, (1, 28, 28)),
-        (lambda: Network("torchvision/resnet18", 10, channels=1), (1, 28, 28)),
+        *DIGIT_NETWORKS,
         (lambda: Network("cifar_resnet20"), (3, 32, 24)),
         (lambda: Network("timm/mobilenetv3_small_050", 10), (3, 32, 32)),
     ],
