@@ -1,4 +1,8 @@
-"""Consistency regularisation (Jeong and Shin, 2020): noisy copies of an image should agree."""
+"""Consistency regularisation (Jeong and Shin, 2020, https://arxiv.org/abs/2006.04062): noisy copies should agree.
+
+The loss is `mean CE(pᵢ, y) + λ · mean KL(p̄ ‖ pᵢ) + η · H(p̄)`, where pᵢ is the softmax of copy i, shaped (images,
+classes), and p̄ the mean over the copies.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Training on noisy images (Cohen et al., 2019), which the other smoothing methods build on."""
+"""Training on noisy images (Cohen et al., 2019, https://arxiv.org/abs/1902.02918): `CE(f(x + δ), y)`, δ ~ N(0, σ²I).
+
+The other smoothing methods build on it. All shape their logits (copies, images, classes).
+"""
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable

@@ -1,4 +1,7 @@
-"""Interval bound propagation training (Gowal et al., 2018), for L2 and L∞ balls."""
+"""Interval bound propagation training (Gowal et al., 2018, https://arxiv.org/abs/1810.12715), in L2 and L∞.
+
+The worst-case logits are the negated lower bounds on `logit[y] − logit[j]`, shaped (images, classes).
+"""
 
 import math
 from typing import Any

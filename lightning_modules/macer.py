@@ -1,4 +1,8 @@
-"""MACER (Zhai et al., 2020): maximise a differentiable certified radius."""
+"""MACER (Zhai et al., 2020, https://arxiv.org/abs/2001.02378): maximise a differentiable certified radius.
+
+The loss is `−log z_y + λ · σ/2 · [ẑ's top class is y] · max(γ − Φ⁻¹(ẑ_y) + Φ⁻¹(ẑ_runner-up), 0)`, where z is the mean
+softmax over the noisy copies, shaped (images, classes), and ẑ the same of β × the logits.
+"""
 
 from typing import Any
 

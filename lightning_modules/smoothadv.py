@@ -1,4 +1,8 @@
-"""SmoothAdv (Salman et al., 2019): adversarial training of the smoothed classifier."""
+"""SmoothAdv (Salman et al., 2019, https://arxiv.org/abs/1906.04584): adversarial training under noise.
+
+PGD finds the x′ within ε of x with the largest `−log mean softmax_y f(x′ + δᵢ)`, for noise δ shaped (copies, images,
+...). The loss is `mean CE(f(x′ + δᵢ), y)` on the same noise.
+"""
 
 from typing import Any
 
