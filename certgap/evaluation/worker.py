@@ -13,6 +13,7 @@ from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings
 from certgap.evaluation.setup import Setup
+from certgap.execution.voting import FAILED_AUDIT
 from certgap.runs import audit
 from certgap.runs.ranks import Ranks
 
@@ -57,7 +58,7 @@ class Worker:
 
     def _do_groups(self, ranks: Ranks) -> None:
         def report_audit() -> None:
-            if self._model.execution.get(audit.FAILED) and not self._failure_recorded:
+            if self._model.execution.get(FAILED_AUDIT) and not self._failure_recorded:
                 ranks.call(Dispatcher.discredit, self.setup.environment())
                 self._failure_recorded = True
 

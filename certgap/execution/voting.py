@@ -27,6 +27,10 @@ GROUP_WORK, GPU_GROUP_WORK = 1.2e11, 1.2e14
 MOST_CLOSE, MOST_CLOSE_IF_LIGHT, MOST_CLOSE_ON_GPU = 0.3, 0.15, 0.5
 #: On a GPU, a job of fewer multiply-adds ends in float32 before screening would be set up.
 GPU_LEAST_WORK = 2e12
+#: Attacks recheck nothing, so they take the half-precision network only up to this share of close calls.
+MOST_CLOSE_FOR_ATTACKS = 0.15
+#: The key of `execution` that is set once an audit has failed, and so reaches the manifest's `environments`.
+FAILED_AUDIT = "failed_audit"
 
 
 class Voter:
@@ -53,8 +57,6 @@ class Voter:
         self.profile = profile(network, example)
         half = self._worth_screening(draws) if precision == "auto" else precision != "float32"
         fast = speed_up(network, example)
-        self._passed_over = list(fast.passed_over)
-        rough, rough_type = self._in_half(network, fast, precision) if half else (None, "")
         self.sampler = Sampler(fast, self.profile.classes, self.profile.chunk(self.device), self.device)
         self.gradient_sampler = self.sampler
         if is_accelerator(self.device):
@@ -62,9 +64,10 @@ class Voter:
             self.gradient_sampler = Sampler(fast, self.profile.classes, chunk, self.device)
         #: The choices that were made for speed, to be recorded.
         self.execution: dict[str, Any] = {"precision": "float32", "rewrite": fast.method, "chunk": self.sampler.chunk}
-        if self._passed_over:
-            self.execution["passed_over"] = self._passed_over
+        if fast.passed_over:
+            self.execution["passed_over"] = list(fast.passed_over)
 
+        rough, rough_type = self._in_half(network, fast, precision) if half else (None, "")
         if rough and self.device.type == "cuda" and worth_compiling(self.profile, draws):
             rough = compiled(rough, example[:1].repeat_interleave(self.sampler.chunk, 0), self.execution)
 
@@ -109,9 +112,10 @@ class Voter:
             try:
                 return in_half(network, self._example, getattr(torch, name), fast), name
             except Unfit as cause:
-                self._passed_over.append(f"{name}: {cause}")
+                self.execution.setdefault("passed_over", []).append(f"{name}: {cause}")
         if precision != "auto":
-            raise InputError(f"the network cannot run in bf16 ({self._passed_over[-1]}); use precision float32")
+            last = self.execution["passed_over"][-1]
+            raise InputError(f"the network cannot run in bf16 ({last}); use precision float32")
         return None, ""
 
     def group_size(self, draws: int) -> int:
@@ -132,12 +136,12 @@ class Voter:
 
     def distrust_screening(self) -> None:
         """Vote in float32 from now on, and record why."""
-        self.screen, self.execution["failed_audit"] = None, True
+        self.screen, self.execution[FAILED_AUDIT] = None, True
 
     @cached_property
     def for_attacks(self) -> Forward | None:
         """The half-precision network, if a GPU screens with it to a gain, and it gives about float32's gradients."""
-        if not (self.screen and is_accelerator(self.device) and self.screen.close_share <= MOST_CLOSE_IF_LIGHT):
+        if not (self.screen and is_accelerator(self.device) and self.screen.close_share <= MOST_CLOSE_FOR_ATTACKS):
             return None
         weights = torch.eye(2, self.profile.classes, device=self.device).diff(dim=0).expand(len(self._example), -1)
         try:

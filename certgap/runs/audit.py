@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from certgap.execution.voting import FAILED_AUDIT
 from certgap.runs.folder import DISCREDITED, RunFolder
-
-#: The key that a certified model sets in its `execution`, and which so reaches the manifest's `environments`.
-FAILED = "failed_audit"
 
 
 def record_failure(folder: RunFolder, environment: Mapping[str, Any]) -> None:
@@ -22,4 +20,4 @@ def failures(stored: Mapping[str, Any] | None, wanted: Mapping[str, Any]) -> lis
     """The environments of a folder's manifest in which an audit failed for the wanted weights."""
     if not stored or stored["settings"]["weights_sha256"] != wanted["settings"]["weights_sha256"]:
         return []
-    return [environment for environment in stored["environments"] if environment.get(FAILED)]
+    return [environment for environment in stored["environments"] if environment.get(FAILED_AUDIT)]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from certgap.errors import one_line
+from certgap.execution.hardware import is_out_of_memory
 
 #: The standard deviations of the probes' noise: a usual σ, a large one, and one far outside the box.
 NOISE = (0.25, 1.0, 4.0)
@@ -69,7 +70,7 @@ def why_no_gradient(network: nn.Module, images: Tensor) -> str | None:
             nearer_start = (output[0] - start[1]).abs().max() < (output[0] - end[1]).abs().max()
             start, end = ((middle, output[0]), end) if nearer_start else (start, (middle, output[0]))
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         cause = f"asking for one fails: {one_line(error, 150)}"
     else:
