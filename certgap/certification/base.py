@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,9 @@ class Certificates:
     votes: Tensor | None = None
     #: The passes through the network behind each certificate, if draws were counted.
     draws: Tensor | None = None
+    #: If the certifier searches for counterexamples: the nearest point that it met for each image, and the class that
+    #: it claims there, or `NOTHING`. They count only once the judge has confirmed them.
+    counterexamples: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class Certifier(ABC):
     """The settings of a certification method. Subclasses are frozen dataclasses, whose fields are recorded."""
 
     norm: Norm | float
+    #: If its certificates come with counterexamples, the name under which they are recorded, beside the attacks.
+    finder: ClassVar[str | None] = None
 
     @property
     def guarantee(self) -> Guarantee:

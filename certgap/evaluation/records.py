@@ -25,6 +25,9 @@ class AttackRecord:
     example: str | None = None
     #: The calls of the service, for an attack with a budget of them.
     queries: int | None = None
+    #: For such an attack, its best example at rising numbers of queries: `[queries, distance]`, with None for a
+    #: distance where the judge confirmed nothing.
+    curve: list[list[float | None]] | None = None
 
     @property
     def upper_bound(self) -> float | None:
@@ -49,6 +52,8 @@ class Record:
     attacks: dict[str, AttackRecord] = field(default_factory=dict)
     #: The passes through the network behind the certificate, if they were counted.
     draws: int | None = None
+    #: The network's own class for the image, without any noise.
+    plain_prediction: int | None = None
 
     @property
     def correct(self) -> bool:
