@@ -11,6 +11,8 @@ from certgap.errors import InputError
 
 #: `Norm.at_distance` bisects log₂(λ / distance) between 0 and this, so many times: to about 1e-6 of the distance.
 LOG_STRETCH, BISECTIONS = 16.0, 24
+#: `L2.lowest` improves its multiplier so many times.
+STRETCHINGS = 2
 #: The share of an image's values that an adversarial example changes, going by L2 and L∞ distances on MNIST.
 CHANGED_SHARE = 0.25
 
@@ -85,6 +87,15 @@ class Norm(ABC):
         aside = self.measure((centres - middle[..., None] * directions[:, None]).flatten(0, 1))
         return middle, (radii - aside.view_as(radii)).clamp_min(0)
 
+    def lowest(self, rows: Tensor, down: Tensor, up: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        """A lower bound on `row · δ` where ‖δ‖ ≤ radius and down ≤ δ ≤ up, and a δ that about attains it.
+
+        `down` and `up` come from `room`, and broadcast to the rows. By default the ball and the box are taken apart.
+        """
+        in_box, corner = LInf().lowest(rows, down, up, radii)
+        in_ball, pole = -radii * self.dual(rows), -each(radii, rows) * self.steepest(rows)
+        return torch.maximum(in_box, in_ball), corner.where(each(in_box > in_ball, rows), pole)
+
     @abstractmethod
     def steepest(self, gradients: Tensor) -> Tensor:
         """The δ of length 1 with the largest gradient · δ. A gradient that is zero or not finite gives zero."""
@@ -112,6 +123,19 @@ class L2(Norm):
         inside = norms(clipped - images) <= radius
         return torch.where(each(inside, points), clipped, at_distance(images, unit(points - images), radius))
 
+    def lowest(self, rows: Tensor, down: Tensor, up: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        """For any t > 0, `δ = clip(−t · row)` minimises the Lagrangian `row · δ + (‖δ‖² − radius²) / 2t` in the box.
+
+        The best t puts δ on the sphere. The first one tried gives at least the ball's own bound, and each next one more.
+        """
+        wanted, tiny = radii.square(), torch.finfo(rows.dtype).tiny
+        stretch = radii / norms(rows).clamp_min(tiny**0.25)
+        for _ in range(STRETCHINGS):
+            step = (rows * each(-stretch, rows)).clamp_(down, up)
+            stretch = stretch * (wanted / dots(step, step).clamp_min(tiny)).sqrt().clamp(1, 100)
+        step = (rows * each(-stretch, rows)).clamp_(down, up)
+        return dots(rows, step) + (dots(step, step) - wanted) / (2 * stretch).clamp_min(tiny), step
+
     def chord(self, centres: Tensor, radii: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         middle = (centres @ directions[..., None])[..., 0]
         return middle, (radii.square() - centres.square().sum(2) + middle.square()).clamp_min(0).sqrt()
@@ -127,6 +151,10 @@ class LInf(Norm):
     def project(self, points: Tensor, images: Tensor, radius: Tensor | float) -> Tensor:
         reach = each(radius, images) if isinstance(radius, Tensor) else radius
         return points.clamp(images - reach, images + reach).clamp(0, 1)
+
+    def lowest(self, rows: Tensor, down: Tensor, up: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        corner = torch.addcmul((down + up) / 2, rows.sign(), (down - up) / 2)
+        return dots(rows, corner), corner
 
 
 def as_norm(norm: Norm | float) -> Norm:
@@ -145,7 +173,7 @@ def norms(vectors: Tensor) -> Tensor:
 
 def dots(first: Tensor, second: Tensor) -> Tensor:
     """The inner product of each pair of images."""
-    return (first * second).flatten(1).sum(1)
+    return (first * second).sum(tuple(range(1, max(first.ndim, second.ndim))))
 
 
 def each(values: Tensor, like: Tensor) -> Tensor:
@@ -182,6 +210,12 @@ def at_distance(images: Tensor, directions: Tensor, distances: Tensor) -> Tensor
         slope = (speed * (reach < room)).sum(1, keepdim=True)
         scale += torch.where(slope > 1e-20, (wanted - torch.minimum(reach, room).sum(1, keepdim=True)) / slope, 0)
     return (images + each(scale.clamp_min(0).sqrt(), images) * directions).clamp(0, 1)
+
+
+def room(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the largest change of each value that the box and any p-norm's ball allow."""
+    reach = each(radii, images)
+    return torch.maximum(-images, -reach), torch.minimum(1 - images, reach)
 
 
 def inside_box(directions: Tensor, points: Tensor) -> Tensor:

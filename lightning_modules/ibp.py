@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from certgap.certification import IntervalBounds
 from certgap.certification.bounds.intervals import interval_margins
-from certgap.certification.bounds.layer_rules import layers_of
+from certgap.certification.bounds.tracing import check, trace
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
 from certgap.execution.layers import channels_last
+from certgap.execution.modes import eval_mode
 from certgap.geometry import as_norm
 from certgap.lightning_modules.base import CertifiedModule, ramp
-from certgap.lightning_modules.pruning import masks_applied
 
 
 class IBPModule(CertifiedModule):
@@ -26,7 +26,7 @@ class IBPModule(CertifiedModule):
     Validation logs `val/accuracy` and `val/verified`, the share of images that are verified at ε.
 
     Args:
-        network: Maps images in [0, 1] to logits, through layers that have a bound rule.
+        network: Maps images in [0, 1] to logits, through operations that have a bound rule.
         epsilon: The radius to verify.
         norm: 2 or infinity (`.inf` in YAML).
         kappa: The final weight of the clean loss.
@@ -55,10 +55,10 @@ class IBPModule(CertifiedModule):
         check_positive("overshoot", overshoot)
         if not 0 <= ramp_start <= ramp_end <= 1:
             raise InputError(f"ramp_start and ramp_end must be in order within [0, 1], not {ramp_start} and {ramp_end}")
-        layers_of(network)
         super().__init__(network, **kwargs)
         self.epsilon, self.norm, self.kappa, self.overshoot = epsilon, norm, kappa, overshoot
         self.ramp_start, self.ramp_end = ramp_start, ramp_end
+        self._checked = False
 
     def _scheduled(self, progress: float) -> float:
         return ramp(progress, self.ramp_start, self.ramp_end)
@@ -85,6 +85,11 @@ class IBPModule(CertifiedModule):
 
     def _margins(self, images: Tensor, labels: Tensor, epsilon: float) -> Tensor:
         # Half-widths are small differences of large numbers, which half precision would lose.
-        with torch.autocast(self.device.type, enabled=False), masks_applied(self.network):
+        with torch.autocast(self.device.type, enabled=False), eval_mode(self.network):
+            # Traced at each step, the graph holds the present weights, however the network derives them.
+            graph = trace(self.network, images[:1])
+            if not self._checked:
+                check(graph, self.network, images[:4])
+                self._checked = True
             radii = images.new_full((len(images),), epsilon)
-            return interval_margins(layers_of(self.network), images, radii, as_norm(self.norm), labels)
+            return interval_margins(graph, images, radii, as_norm(self.norm), labels)

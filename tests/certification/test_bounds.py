@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from certgap.certification import Crown, IntervalBounds, Job
-from certgap.certification.bounds import certifiers, crown, patches
+from certgap.certification.bounds import backward, certifiers
 from certgap.certification.bounds.crown import crown_margins
 from certgap.certification.bounds.intervals import interval_margins
-from certgap.certification.bounds.layer_rules import layers_of
+from certgap.certification.bounds.tracing import trace
 from certgap.errors import InputError
 from certgap.geometry import L2, LInf
 from certgap.networks import Normalize, cifar_resnet
@@ -60,7 +60,7 @@ def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
     network, radius = random_network(seed), [0.01, 0.05, 0.3][seed % 3]
     images = (1.4 * torch.rand(2, 1, 8, 8, dtype=torch.float64) - 0.2).clamp(0, 1)
     classes = network(images).argmax(1)
-    arguments = (layers_of(network), images, torch.full((2,), radius, dtype=torch.float64), norm, classes)
+    arguments = (trace(network, images[:1]), images, torch.full((2,), radius, dtype=torch.float64), norm, classes)
     intervals, tight = interval_margins(*arguments), crown_margins(*arguments)
     assert (tight >= intervals - 1e-9).all()
 
@@ -76,7 +76,7 @@ def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
 
 
 def random_convolutions(seed):
-    """Lopsided kernels, strides, paddings and dilations, for maps of 40 × 34."""
+    """Lopsided kernels, strides, paddings and dilations, for maps of 20 × 17."""
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
 
@@ -88,26 +88,18 @@ def random_convolutions(seed):
         layers.append(nn.Conv2d(2, 2, pair(1, 2, 3), pair(1, 1, 2), pair(0, 1, 2), pair(1, 1, 2), choose([1, 2])))
         pool = nn.MaxPool2d(pair(2, 3), pair(1, 1, 2), pair(0, 1), ceil_mode=choose([True, False]))
         layers += choose([[], [nn.ReLU()], [nn.BatchNorm2d(2), nn.ReLU()], [nn.ReLU(), pool], [pool]])
-    size = nn.Sequential(*layers).eval()(torch.rand(1, 1, 40, 34)).numel()
+    size = nn.Sequential(*layers).eval()(torch.rand(1, 1, 20, 17)).numel()
     return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(size, 3)).double().eval().requires_grad_(False)
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_rows_in_patches_give_the_bounds_of_whole_rows(seed):
-    layers, norm = layers_of(random_convolutions(seed)), NORMS[seed % 2]
-    images = torch.rand(1 + seed % 3, 1, 40, 34, dtype=torch.float64)
-    relaxation = crown._Relaxation(layers, images, torch.rand(len(images), dtype=torch.float64) / 5, norm)
-    interval_margins(layers, images, relaxation.radii, norm, torch.zeros(len(images)).long(), relaxation.tighten)
-    depth = len(layers) - 3
-    assert patches.patches_apply(layers[:depth], relaxation.shapes)
-    neurons = torch.randperm(relaxation.shapes[depth].numel())[:300]
-    owners = torch.randint(len(images), neurons.shape)
-    whole = patches.Layout(owners, relaxation.shapes[depth])
-    bounds = [
-        relaxation._substitute(depth, layout, -layout.unit_rows(neurons, images))
-        for layout in (whole, patches.Patches.around(owners, whole.shape, neurons))
-    ]
-    torch.testing.assert_close(*bounds, rtol=0, atol=1e-12)
+def test_rows_in_patches_give_the_bounds_of_whole_rows(seed, monkeypatch):
+    network, images = random_convolutions(seed), torch.rand(1 + seed % 3, 1, 20, 17, dtype=torch.float64)
+    arguments = (images, torch.rand(len(images)).double() / 5, NORMS[seed % 2], torch.zeros(len(images)).long())
+    in_patches = crown_margins(graph := trace(network, images[:1]), *arguments)
+    assert any(window for plan in graph.cache.values() for window in plan.windows.values())
+    monkeypatch.setattr(backward, "WIDEST_PATCH", 0)
+    torch.testing.assert_close(in_patches, crown_margins(trace(network, images[:1]), *arguments), rtol=0, atol=1e-11)
 
 
 def test_crown_reads_a_layers_geometry_as_pytorch_does():
@@ -148,7 +140,7 @@ def test_asked_radii_are_decided_as_a_search_decides_them(certifier, monkeypatch
 def test_the_judge_needs_one_pass_and_refuses_a_tie(monkeypatch):
     points = at_distances([-1e-6, 0.0, 1e-6])[0]
     model = Crown().bind(linear(), Job(points, 3))
-    monkeypatch.setattr(model, "layers", None)
+    monkeypatch.setattr(model, "graphs", None)
     assert model.confirm(points, torch.zeros(3).long(), 1, 0).prediction.tolist() == [0, -1, -1]
 
 

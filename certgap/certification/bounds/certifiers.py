@@ -1,7 +1,7 @@
 """Deterministic certifiers: the largest radius at which bounds keep every margin positive."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Guarantee, Job
 from certgap.certification.bounds.crown import crown_margins
+from certgap.certification.bounds.graph import Graph
 from certgap.certification.bounds.intervals import interval_margins
-from certgap.certification.bounds.layer_rules import Layer, layers_of
 from certgap.certification.bounds.radius_search import TOLERANCE, MarginAt, among, by_grid, by_regula_falsi
+from certgap.certification.bounds.tracing import check, trace
 from certgap.certification.bounds.victim import ExactVictim
 from certgap.certification.victim import Victim
 from certgap.errors import InputError
@@ -21,7 +22,7 @@ from certgap.execution.profiling import check_finite, profile
 from certgap.geometry import Norm, as_norm
 from certgap.logits import against_rival
 
-Margins = Callable[[Sequence[Layer], Tensor, Tensor, Norm, Tensor], Tensor]
+Margins = Callable[[Graph, Tensor, Tensor, Norm, Tensor], Tensor]
 #: A GPU searches by grid while images × (values of the largest activation)², about CROWN's work, stays below this.
 FEW_VALUES = 1 << 26
 #: Hölder's inequality fails for an order p below 1. Just above 1, the powers |w|^q of the dual norm underflow to 0.
@@ -71,9 +72,10 @@ class BoundedModel(CertifiedModel):
         #: Where bounds are worked out. Attacks run on `device` in any case.
         self.prover = self.device if has_float64(self.device) else torch.device("cpu")
         self.exact = frozen_copy(network, torch.float64, self.prover)
-        rough = self.network if self.prover == self.device else frozen_copy(network, device=self.prover)
-        self.layers = {torch.float64: layers_of(self.exact), torch.float32: layers_of(rough)}
-        measured = profile(self.network, job.sample[:4])
+        sample = job.sample[:4].to(self.prover).double()
+        measured, graph = profile(self.network, job.sample[:4]), trace(self.exact, sample[:1])
+        check(graph, self.exact, sample)
+        self.graphs = {torch.float64: graph, torch.float32: graph.float()}
         self.classes, self.rounding = measured.classes, self._rounding(job.sample[:4])
         self.ceiling = norm.diameter(job.sample[0].numel())  # the whole box
         self.asked = torch.tensor(job.radii, dtype=torch.float64, device=self.prover)
@@ -124,7 +126,7 @@ class BoundedModel(CertifiedModel):
 
     def _bound(self, method: Margins, dtype: torch.dtype, points: Tensor, classes: Tensor) -> MarginAt:
         def least_margin(rows: Tensor, trial: Tensor) -> Tensor:
-            margins = method(self.layers[dtype], points[rows].to(dtype), trial.to(dtype), self.norm, classes[rows])
+            margins = method(self.graphs[dtype], points[rows].to(dtype), trial.to(dtype), self.norm, classes[rows])
             return margins.scatter(1, classes[rows, None], math.inf).amin(1).double()
 
         return least_margin

@@ -1,0 +1,178 @@
+"""α-CROWN and β-CROWN (Xu et al., https://arxiv.org/abs/2011.13824; Wang et al., https://arxiv.org/abs/2103.06624).
+
+An unstable ReLU lies above `α·z` for every α in [0, 1]. A constraint `s·z ≥ 0` may be subtracted from the objective
+with any multiplier β ≥ 0. So every α and β gives a sound bound: they are searched in float32, and `bound` is then
+taken once in float64. Each problem is one column of each tensor here.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from certgap.certification.bounds.operations import Relu
+from certgap.certification.bounds.reduced import Reduced
+
+SLOPE_RATE, MULTIPLIER_RATE, DECAY, MOMENTUM, SQUARES = 0.15, 0.3, 0.92, 0.7, 0.95
+AVERAGING = 0.25
+
+
+class Problems(NamedTuple):
+    """Minimise `sign · z[row]` of the first term, where `sign · z[row] ≥ 0` for each further one.
+
+    A sign of 0 is padding. The terms are shaped (terms, problems).
+    """
+
+    rows: Tensor
+    signs: Tensor
+    #: β, and the size that it is expected to have. The first term has no use for either.
+    multipliers: Tensor
+    scales: Tensor
+    #: α, shaped (unstable neurons, problems).
+    slopes: Tensor
+
+    @classmethod
+    def of(cls, network: Reduced, rows: Tensor, signs: Tensor) -> "Problems":
+        """Without constraints, from CROWN's slopes."""
+        slopes, signs = Relu().lines(network.lower, network.upper).below.float(), signs.float()[None]
+        return cls(rows[None], signs, 0 * signs, 0 * signs, slopes.repeat(1, len(rows)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Problems"]) -> "Problems":
+        def joined(tensors: Sequence[Tensor]) -> Tensor:
+            height = max(map(len, tensors))
+            return torch.cat([F.pad(tensor, (0, 0, 0, height - len(tensor))) for tensor in tensors], 1)
+
+        return parts[0] if len(parts) == 1 else cls(*map(joined, zip(*parts, strict=True)))
+
+    @property
+    def width(self) -> int:
+        """The number of problems."""
+        return self.rows.shape[1]
+
+    def select(self, columns: Tensor) -> "Problems":
+        return Problems(*(tensor.gather(1, columns.expand(len(tensor), -1)) for tensor in self))
+
+    def constrained(self, rows: Tensor, signs: Tensor, scales: Tensor) -> "Problems":
+        """With one more constraint each, whose multiplier starts at 0."""
+        added = zip(self, (rows, signs, 0 * scales, scales), strict=False)
+        return Problems(*(torch.cat([old, new[None].to(old.dtype)]) for old, new in added), self.slopes)
+
+
+class Solution(NamedTuple):
+    """What a search ends with. All but the first two are means over its last steps."""
+
+    problems: Problems
+    #: In float32, and so no proof.
+    bounds: Tensor
+    #: The minimiser of the relaxation: δ, and the inputs of the unstable ReLUs.
+    change: Tensor
+    inputs: Tensor
+    #: The negative part of the coefficients on those ReLUs' outputs.
+    negative: Tensor
+
+
+class _Pass:
+    """The relaxation of some problems, with room for one pass back and one forward."""
+
+    def __init__(self, network: Reduced, problems: Problems, depth: int | None = None) -> None:
+        self.network, self.rows, self.signs = network, problems.rows, problems.signs.to(network.bias.dtype)
+        self.blocks, new = network.blocks[:depth], network.bias.new_empty
+        #: The blocks but the last are ReLUs.
+        self.size = size = self.blocks[-1].rows.start
+        count, height = problems.width, self.blocks[-1].rows.stop
+        lines = Relu().lines(network.lower[:size], network.upper[:size])
+        self.chords, self.intercepts = lines.above, lines.ceiling
+        if depth is None and len(self.rows) > 1:  # a split ReLU is linear
+            rows, signs = self.rows[1:].where(self.signs[1:] != 0, size).clamp_max(size), self.signs[1:]
+            self.chords = F.pad(lines.above, (0, 0, 0, 1)).repeat(1, count).scatter_(0, rows, signs.relu())[:size]
+            self.intercepts = F.pad(lines.ceiling, (0, 0, 0, 1)).repeat(1, count).scatter_(0, rows, 0.0)[:size]
+        #: The coefficients on (δ, h) and on z, and the minimiser's (δ, h) and z.
+        self.outer, self.inner = new(network.pixels + size, count), new(height, count)
+        self.point, self.z = torch.empty_like(self.outer), torch.empty_like(self.inner)
+        #: For each ReLU: 1 if it takes the line above, and the slope and the intercept of its line.
+        self.above, self.slope, self.intercept = new(3, size, count)
+        self.radii = network.radius.expand(count)
+
+    def backward(self, slopes: Tensor, multipliers: Tensor) -> Tensor:
+        """The bounds. It leaves the minimising δ in `point`."""
+        network, pixels = self.network, self.network.pixels
+        weights = -multipliers * self.signs
+        weights[0] = self.signs[0]
+        self.inner.zero_().scatter_add_(0, self.rows, weights)
+        torch.mm(self.blocks[-1].transposed, self.inner[self.size :], out=self.outer)
+        coefficients = self.outer[pixels:]
+        for rows, _, transposed in reversed(self.blocks[:-1]):
+            above = torch.lt(coefficients[rows], 0, out=self.above[rows])
+            slope = torch.lerp(slopes[rows], self.chords[rows], above, out=self.slope[rows])
+            self.outer[: len(transposed)].addmm_(transposed, self.inner[rows].addcmul_(coefficients[rows], slope))
+        torch.mul(self.above, self.intercepts, out=self.intercept)
+        least, change = network.norm.lowest(self.outer[:pixels].T, network.down.T, network.up.T, self.radii)
+        self.point[:pixels] = change.T
+        return least + (coefficients * self.intercept).sum(0) + network.bias[: len(self.inner), 0] @ self.inner
+
+    def forward(self) -> None:
+        """z at the minimiser, along the lines that `backward` chose. It is the bound's gradient in z's coefficients."""
+        outputs = self.point[self.network.pixels :]
+        for rows, matrix, _ in self.blocks:
+            z = torch.addmm(self.network.bias[rows], matrix, self.point[: matrix.shape[1]], out=self.z[rows])
+            if rows.start < self.size:
+                torch.addcmul(self.intercept[rows], self.slope[rows], z, out=outputs[rows])
+
+
+def bound(network: Reduced, problems: Problems, depth: int | None = None) -> Tensor:
+    """A lower bound for each problem, in the network's precision. `depth` is as for `search`."""
+    slopes, multipliers = problems.slopes.clamp(0, 1), problems.multipliers.clamp_min(0)
+    dtype = network.bias.dtype
+    return _Pass(network, problems, depth).backward(slopes.to(dtype), multipliers.to(dtype)).nan_to_num(-torch.inf)
+
+
+class _Ascent:
+    """Adam, in place, with a falling rate."""
+
+    def __init__(self, values: Tensor, rates: Tensor | float) -> None:
+        self.values, self.rates = values, rates
+        self.mean, self.square = torch.zeros_like(values), torch.full_like(values, 1e-20)
+
+    def step(self, gradient: Tensor, step: int, decay: float) -> Tensor:
+        self.mean.lerp_(gradient, 1 - MOMENTUM)
+        self.square.mul_(SQUARES).addcmul_(gradient, gradient)
+        size = decay**step * ((1 - SQUARES ** (step + 1)) / (1 - SQUARES)) ** 0.5 / (1 - MOMENTUM ** (step + 1))
+        if isinstance(self.rates, Tensor):
+            return self.values.addcdiv_(self.mean * self.rates, self.square.sqrt(), value=size)
+        return self.values.addcdiv_(self.mean, self.square.sqrt(), value=size * self.rates)
+
+
+def search(network: Reduced, problems: Problems, steps: int, depth: int | None = None, pace: float = 1.0) -> Solution:
+    """Raise the bounds by gradient ascent on α and β, and keep the best of each problem.
+
+    Args:
+        network: In float64. The search uses its float32 twin.
+        problems: Where to start.
+        steps: Passes back and forward.
+        depth: For problems without constraints, the number of blocks up to the one that holds their objectives.
+        pace: Multiplies the rates.
+    """
+    work, pixels = _Pass(network.rough, problems, depth), network.pixels
+    size, decay = work.size, DECAY ** (20 / steps)
+    best = problems._replace(slopes=problems.slopes.clone(), multipliers=problems.multipliers.clone())
+    slopes = _Ascent(problems.slopes[:size].clone(), pace * SLOPE_RATE)
+    multipliers = _Ascent(problems.multipliers.clone(), pace * MULTIPLIER_RATE * problems.scales)
+    bounds = torch.full_like(work.radii, -torch.inf)
+    change, inputs, negative = (torch.zeros_like(x) for x in (work.point[:pixels], work.above, work.above))
+    for step in range(steps):
+        found = work.backward(slopes.values, multipliers.values)
+        better, bounds = (found > bounds).float(), torch.fmax(found, bounds)
+        best.slopes[:size].lerp_(slopes.values, better)
+        best.multipliers.lerp_(multipliers.values, better)
+        work.forward()
+        positive, weight = work.outer[pixels:].clamp_min(0), max(1 / (step + 1), AVERAGING)
+        if depth is None:
+            change.lerp_(work.point[:pixels], weight)
+            inputs.lerp_(work.z[:size], weight)
+            negative.lerp_(work.outer[pixels:] - positive, weight)
+        slopes.step(positive.mul_(work.z[:size]), step, decay).clamp_(0, 1)
+        multipliers.step(-work.signs * work.z.gather(0, work.rows), step, decay).clamp_min_(0)
+    return Solution(best, bounds, change, inputs, negative)

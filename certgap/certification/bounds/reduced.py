@@ -1,0 +1,153 @@
+"""A ReLU network on one ball, reduced to its unstable neurons.
+
+A ReLU whose sign is settled is linear. So the input z of each other one is an affine function of the change δ of the
+image, and of the outputs h of earlier unstable ReLUs. Robust networks have few of those.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from certgap.certification.bounds.backward import passes, substitute
+from certgap.certification.bounds.graph import Graph
+from certgap.certification.bounds.operations import Relu
+from certgap.certification.bounds.patches import Layout
+from certgap.execution.hardware import is_accelerator
+from certgap.geometry import Norm, room
+
+#: The most weights of a reduced network: 0.75 GiB in its two precisions.
+MAX_WEIGHTS = 1 << 26
+#: A CPU multiplies a matrix as a sparse one if no more than this share of it is filled.
+SPARSE = 0.2
+#: By the position of each ReLU, the bounds on its input for a batch of one image.
+Bounds = dict[int, tuple[Tensor, Tensor]]
+
+
+class Block(NamedTuple):
+    """The rows of z that one layer holds, as `matrix · (δ, h)[:matrix.shape[1]]`."""
+
+    rows: slice
+    matrix: Tensor
+    transposed: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """z holds the unstable neurons in order, and then the margins. Vectors are columns, shaped (values, 1)."""
+
+    blocks: Sequence[Block]
+    bias: Tensor
+    #: The bounds on the unstable neurons.
+    lower: Tensor
+    upper: Tensor
+    norm: Norm
+    radius: Tensor
+    #: The least and the largest δ.
+    down: Tensor
+    up: Tensor
+    #: By the position of each ReLU, the flat positions of its unstable neurons.
+    neurons: dict[int, Tensor]
+
+    @property
+    def pixels(self) -> int:
+        return len(self.down)
+
+    @property
+    def size(self) -> int:
+        """The number of unstable neurons."""
+        return len(self.lower)
+
+    @cached_property
+    def rough(self) -> "Reduced":
+        """The same in float32, for searching. It shares nothing that `tighten` changes."""
+        blocks = [Block(rows, *_both_ways(matrix.float())) for rows, matrix, _ in self.blocks]
+        vectors = {name: getattr(self, name).float() for name in ("bias", "lower", "upper", "radius", "down", "up")}
+        return replace(self, blocks=blocks, **vectors)
+
+    def tighten(self, rows: Tensor, lower: Tensor, upper: Tensor) -> None:
+        """Narrow the bounds on some neurons, in place."""
+        self.lower[rows, 0] = torch.maximum(self.lower[rows, 0], lower)
+        self.upper[rows, 0] = torch.minimum(self.upper[rows, 0], upper)
+        self.rough.lower.copy_(self.lower)
+        self.rough.upper.copy_(self.upper)
+
+    def narrowed(self, bounds: Bounds) -> Bounds:
+        """The bounds that this network was made from, with what `tighten` has gained."""
+        narrowed, first = dict(bounds), 0
+        for position, neurons in self.neurons.items():
+            rows, first = slice(first, first + len(neurons)), first + len(neurons)
+            lower, upper = (side.clone(memory_format=torch.contiguous_format) for side in bounds[position])
+            lower.view(-1)[neurons], upper.view(-1)[neurons] = self.lower[rows, 0], self.upper[rows, 0]
+            narrowed[position] = lower, upper
+        return narrowed
+
+
+def reduce(
+    graph: Graph, image: Tensor, radius: Tensor, norm: Norm, bounds: Bounds, label: Tensor, rivals: Tensor
+) -> Reduced | None:
+    """The margins of `label` over `rivals`, around a batch of one image; or None if that takes over `MAX_WEIGHTS`."""
+    assert all(isinstance(graph.nodes[position].operation, Relu) for position in bounds)
+    neurons = {at: ((lower < 0) & (upper > 0)).flatten().nonzero()[:, 0] for at, (lower, upper) in bounds.items()}
+    pixels, size = image.numel(), sum(map(len, neurons.values()))
+    if (size + len(rivals)) * pixels + size * (size / 2 + len(rivals)) > MAX_WEIGHTS:
+        return None
+    # The column of each value in a matrix. Column 0 takes the coefficients that have none, and is dropped.
+    columns, first = {0: 1 + torch.arange(pixels, device=image.device).view_as(image)}, 1 + pixels
+    for position, chosen in neurons.items():
+        columns[position] = torch.zeros(bounds[position][0].shape, dtype=torch.long, device=image.device)
+        columns[position].view(-1)[chosen] = first + torch.arange(len(chosen), device=image.device)
+        first += len(chosen)
+    active = {position: (lower >= 0).to(image.dtype) for position, (lower, _) in bounds.items()}
+    blocks: list[Block] = []
+    biases: list[Tensor] = []
+
+    def add_block(node: int, chosen: Tensor, less: Tensor | None = None) -> None:
+        first = blocks[-1].rows.stop if blocks else 0
+        matrix = image.new_zeros(len(chosen), 1 + pixels + first)
+
+        def collect(position: int, rows: Tensor, layout: Layout) -> None:
+            matrix[part].scatter_add_(1, layout.take(columns[position]).expand_as(rows).flatten(1), rows.flatten(1))
+
+        def through(position: int, rows: Tensor, after: Layout, before: Layout) -> tuple[Tensor, None]:
+            collect(position, rows, after)
+            return rows * after.take(active[position]), None
+
+        for part in passes(graph, node, len(chosen), image.device):
+            picked = torch.zeros_like(chosen[part]), chosen[part], image.new_ones(len(chosen[part]))
+            rows, layout, constant = substitute(graph, node, *picked, through, None if less is None else less[part])
+            collect(0, rows, layout)
+            biases.append(constant + matrix[part, 1 : 1 + pixels] @ image.flatten())
+        blocks.append(Block(slice(first, first + len(chosen)), *_both_ways(_packed(matrix[:, 1:]))))
+
+    for position, chosen in neurons.items():
+        if len(chosen):
+            add_block(graph.nodes[position].inputs[0], chosen)
+    add_block(len(graph.nodes) - 1, label.expand(len(rivals)), rivals)
+    lower, upper = (
+        torch.cat([image.new_zeros(0), *(bounds[at][side].flatten()[chosen] for at, chosen in neurons.items())])
+        for side in (0, 1)
+    )
+    down, up = (side.reshape(-1, 1) for side in room(image, radius))
+    return Reduced(blocks, torch.cat(biases)[:, None], lower[:, None], upper[:, None], norm, radius, down, up, neurons)
+
+
+def _packed(matrix: Tensor) -> Tensor:
+    if is_accelerator(matrix.device) or matrix.count_nonzero() > SPARSE * matrix.numel():
+        return matrix.contiguous()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that sparse matrices are in beta
+        return _compact(matrix.to_sparse_csr())
+
+
+def _compact(matrix: Tensor) -> Tensor:
+    """With 32-bit indices, which the product would otherwise make at each call."""
+    indices = matrix.crow_indices().int(), matrix.col_indices().int()
+    return torch.sparse_csr_tensor(*indices, matrix.values(), matrix.shape, check_invariants=False)
+
+
+def _both_ways(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    return matrix, _compact(matrix.t().to_sparse_csr()) if matrix.is_sparse_csr else matrix.t()

@@ -1,0 +1,316 @@
+"""From a network to its graph: one table from PyTorch's operators to the operations that have rules."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from certgap.certification.bounds.graph import Builder, Graph
+from certgap.certification.bounds.operations import (
+    Average,
+    Conv,
+    Gather,
+    MaxPool,
+    Operation,
+    Relu,
+    Scale,
+    Sigmoid,
+    Slide,
+    Sum,
+)
+from certgap.certification.bounds.recording import Call, View, record
+from certgap.errors import InputError
+
+
+def trace(network: nn.Module, image: Tensor) -> Graph:
+    """The graph of a network in eval mode, on images like this batch of one. It shares the network's weights.
+
+    Raises:
+        InputError: The logits depend on an operation without a rule. The message names it and its line.
+    """
+    with torch.inference_mode(False):
+        calls, output = record(network, image)
+    if not isinstance(output, View):
+        raise InputError("bounds need a network whose output is one tensor of logits that depend on the image")
+    needed = {output.call}
+    for call in reversed(calls):
+        operands = tree_leaves((call.args, call.kwargs)) if call in needed else ()
+        needed.update(view.call for view in operands if isinstance(view, View))
+    translator = _Translator(calls[0], image)
+    try:
+        for call in filter(needed.__contains__, calls[1:]):
+            translator.translate(call)
+        logits = translator.value(output)
+    except _NoRuleError as error:
+        raise (error.call or call).place.refusal(error.what, network) from None
+    return translator.builder.graph(translator.builder.reshape(logits.node, [logits.shape.numel()]))
+
+
+@torch.no_grad()
+def check(graph: Graph, network: nn.Module, sample: Tensor) -> None:
+    """Refuse a graph that does not give the network's own logits, on the sample and on noise."""
+    noise = torch.rand(4, *sample.shape[1:], generator=torch.Generator().manual_seed(0))
+    images = torch.cat([sample, noise.to(sample)])
+    found, expected = graph.values(images)[-1], network(images.clone())
+    tolerance = 1e-6 if images.dtype == torch.float64 else 1e-2  # float32 may be TF32
+    if found.shape != expected.shape or not (found - expected).abs().max() <= tolerance * (1 + expected.abs().max()):
+        raise InputError(
+            "bounds cannot pass through this network: the operations that it applies to one image do not give its "
+            "logits for others. Does it depend on the batch, or keep a state between calls?"
+        )
+
+
+class _NoRuleError(Exception):
+    def __init__(self, what: str, call: Call | None = None) -> None:
+        self.what, self.call = what, call
+
+
+class _Value(NamedTuple):
+    """A node, and the shape in which the network sees its output. That includes the batch of one, if it has any."""
+
+    node: int
+    shape: torch.Size
+
+
+_Operand = Any  # a `_Value`, a constant tensor or a number
+
+
+def _body(shape: Sequence[int]) -> torch.Size:
+    """The shape of a node."""
+    return torch.Size(shape[1:] if len(shape) > 1 and shape[0] == 1 else shape or [1])
+
+
+def _positions(shape: torch.Size, first: int = 1) -> Tensor:
+    """Flat positions, counted from 1. They are floats, which every operator takes."""
+    return torch.arange(first, first + shape.numel(), dtype=torch.float64, device="cpu").view(shape)
+
+
+def _pair(values: Any) -> tuple[int, int]:
+    return (values, values) if isinstance(values, int) else (values[0], values[-1])
+
+
+class _Translator:
+    """Each rule takes the operator's own arguments."""
+
+    def __init__(self, source: Call, image: Tensor) -> None:
+        self.builder, self.image = Builder(image.shape[1:]), image
+        self.values, self.call = {source: _Value(0, image.shape)}, source
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the present call's result."""
+        return self.call.result.shape
+
+    def translate(self, call: Call) -> None:
+        if isinstance(call.operator, str):
+            raise _NoRuleError(call.operator)
+        self.call, name = call, call.operator.overloadpacket.__name__.strip("_")
+        if name not in _RULES:
+            raise _NoRuleError(f"`{name}`")
+        if call.result.dtype not in (torch.float32, torch.float64):
+            raise _NoRuleError(f"`{name}` in {call.result.dtype}")
+        args, kwargs = tree_map_only(View, self.value, (call.args, call.kwargs))
+        kwargs.pop("out", None)
+        self.values[call] = self.reshape(_RULES[name](self, *args, **kwargs), self.shape)
+
+    def value(self, view: View) -> _Value:
+        whole, written, read = self.values[view.call], view.call.result, view.strided
+        if read == written:
+            return whole
+        ends = (s.offset + sum((n - 1) * step for n, step in zip(*s[:2], strict=True)) for s in (written, read))
+        memory = torch.zeros(max(ends) + 1, dtype=torch.float64, device="cpu")
+        memory.as_strided(*written[:3]).copy_(_positions(written.shape))
+        sources = memory.as_strided(*read[:3])
+        if read.dtype != written.dtype:
+            raise _NoRuleError(f"a view as {read.dtype}", view.call)
+        if not sources.all():
+            raise _NoRuleError("a change in place of part of a tensor", view.call)
+        return self.gather(whole, sources)
+
+    def append(self, operation: Operation, *inputs: _Value, shape: torch.Size | None = None) -> _Value:
+        shape = inputs[0].shape if shape is None else shape
+        return _Value(self.builder.add(operation, [x.node for x in inputs], _body(shape)), shape)
+
+    def reshape(self, x: _Value, shape: Sequence[int]) -> _Value:
+        return _Value(self.builder.reshape(x.node, _body(shape)), torch.Size(shape))
+
+    def gather(self, x: _Value, sources: Tensor) -> _Value:
+        if torch.equal(sources.flatten(), _positions(x.shape).flatten()):
+            return self.reshape(x, sources.shape)
+        places = sources.long().reshape(_body(sources.shape)).to(self.image.device)
+        return self.append(Gather(places), x, shape=sources.shape)
+
+    def broadcast(self, x: _Value) -> _Value:
+        return x if x.shape == self.shape else self.gather(x, _positions(x.shape).expand(self.shape))
+
+    def constant(self, value: _Operand, shape: torch.Size) -> Tensor:
+        """A number or a tensor that broadcasts to `shape`, in the dimensions of that shape's node."""
+        if isinstance(value, _Value):
+            raise _NoRuleError(f"`{self.call.operator.overloadpacket.__name__}` of two values that depend on the image")
+        tensor = value.to(self.image) if isinstance(value, Tensor) else self.image.new_full((), value)
+        dimensions = len(_body(shape))
+        return tensor.reshape(([1] * dimensions + list(tensor.shape))[-dimensions:])
+
+    def scale(self, x: _Value, factor: _Operand, bias: _Operand = None) -> _Value:
+        shift = None if bias is None else self.constant(bias, x.shape)
+        return _Value(self.builder.scale(x.node, self.constant(factor, x.shape), shift), x.shape)
+
+    def weighted_sum(self, *terms: tuple[_Operand, float]) -> _Value:
+        (x, weight), (other, other_weight) = sorted(terms, key=lambda term: not isinstance(term[0], _Value))
+        if not isinstance(other, _Value):
+            return self.scale(self.broadcast(x), weight, other * other_weight)
+        return self.append(Sum(), *(self.broadcast(y if w == 1 else self.scale(y, w)) for y, w in terms))
+
+    def add(self, x: _Operand, other: _Operand, alpha: float = 1) -> _Value:
+        return self.weighted_sum((x, 1), (other, alpha))
+
+    def mul(self, x: _Operand, other: _Operand) -> _Value:
+        x, other = (x, other) if isinstance(x, _Value) else (other, x)
+        return self.scale(self.broadcast(x), other)
+
+    def div(self, x: _Operand, other: _Operand, rounding_mode: str | None = None) -> _Value:
+        if isinstance(other, _Value) or rounding_mode:
+            raise _NoRuleError("a division that rounds, or by a value that depends on the image")
+        return self.scale(self.broadcast(x), 1 / self.constant(other, self.shape))
+
+    def mm(self, left: _Operand, right: _Operand) -> _Value:
+        x, weight = (left, right) if isinstance(left, _Value) else (right, left)
+        if isinstance(weight, _Value):
+            raise _NoRuleError("a product of two values that depend on the image")
+        weight = weight.t() if x is left else weight
+        if x.shape.numel() == weight.shape[1]:
+            return self.reshape(_Value(self.builder.linear(x.node, weight), weight.shape[:1]), self.shape)
+        # Several vectors are the pixels of a map, under a 1 × 1 convolution.
+        columns = self.gather(x, _positions(x.shape).t()) if x is left else x
+        pixels, conv = self.reshape(columns, (1, *columns.shape, 1)), Slide((1, 1), (1, 1), (0, 0), (1, 1))
+        shape = torch.Size([len(weight), columns.shape[1]])
+        result = self.append(Conv(weight[..., None, None], conv), pixels, shape=torch.Size([1, *shape, 1]))
+        return self.gather(result, _positions(shape).t() if x is left else _positions(shape))
+
+    def addmm(self, bias: _Operand, left: _Operand, right: _Operand, beta: float = 1, alpha: float = 1) -> _Value:
+        if not any(isinstance(operand, _Value) for operand in (left, right)):
+            return self.weighted_sum((bias, beta), (left @ right, alpha))
+        return self.weighted_sum((bias, beta), (self.mm(left, right), alpha))
+
+    def maps(self, x: _Value) -> _Value:
+        """x as a batch of one stack of maps, for an operation on each map."""
+        return self.reshape(x, (1, x.shape[:-2].numel(), *x.shape[-2:]))
+
+    def convolution(self, x: _Operand, weight: _Operand, bias: _Operand, *settings: Any) -> _Value:
+        *slide, transposed, _, groups = settings
+        if isinstance(weight, _Value) or isinstance(bias, _Value):
+            raise _NoRuleError("a convolution whose weights depend on the image")
+        if transposed or weight.ndim != 4 or x.shape[0] != 1:
+            raise _NoRuleError("a convolution that is transposed, not in 2D, or on several parts of an image")
+        shift = None if bias is None else bias.view(-1, 1, 1)
+        conv = Conv(weight, Slide(*map(_pair, (weight.shape[2:], *slide))), groups, bias=shift)
+        return _Value(self.builder.conv(x.node, conv, self.shape[1:]), self.shape)
+
+    def batch_norm(self, x: _Value, *settings: Any) -> _Value:
+        weight, bias, mean, variance, training, _, eps = settings
+        if training or any(isinstance(setting, _Value) for setting in settings):
+            raise _NoRuleError("batch norm without running statistics")
+        factor = (variance + eps).rsqrt() * (1 if weight is None else weight)
+        shift, channels = (0 if bias is None else bias) - mean.clone() * factor, (-1, *[1] * (len(x.shape) - 2))
+        return self.scale(x, factor.view(channels), shift.view(channels))
+
+    def leaky_relu(self, x: _Value, slope: _Operand = 0.01) -> _Value:
+        """`slope · x + (1 − slope) · relu(x)`."""
+        leak = self.append(Scale(factor := self.constant(slope, x.shape)), x)
+        return self.append(Sum(), leak, self.append(Scale(1 - factor), self.append(Relu(), x)))
+
+    def clamp(self, x: _Value, low: _Operand = None, high: _Operand = None) -> _Value:
+        """`max(x, low) = low + relu(x − low)`, and then `min(x, high) = high − relu(high − x)`."""
+        for limit, sign in ((low, 1), (high, -1)):
+            if limit is not None:
+                limit = self.constant(limit, self.shape)
+                x = self.scale(self.append(Relu(), self.scale(self.broadcast(x), sign, -sign * limit)), sign, limit)
+        return x
+
+    def max_pool(
+        self, x: _Value, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    ) -> _Value:
+        pool, x = MaxPool(Slide(*map(_pair, (kernel, stride or kernel, padding, dilation))), ceil_mode), self.maps(x)
+        return self.append(pool, x, shape=x.shape[:2] + self.shape[-2:])
+
+    def average_pool(self, x: _Value, *settings: Any) -> _Value:
+        if len(settings) == 6 and (settings[-1] or 0) < 0:  # a negative `divisor_override`
+            return self.scale(self.average_pool(x, *settings[:-1], -settings[-1]), -1)
+        operator, x = self.call.operator, self.maps(x)
+        return self.append(Average(lambda maps: operator(maps, *settings)), x, shape=x.shape[:2] + self.shape[-2:])
+
+    def total(self, x: _Value, dims: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> _Value:
+        """A sum or a mean."""
+        function, after = self.call.operator.overloadpacket, _body(self.shape)
+        inner = [dim % max(len(x.shape), 1) + 1 for dim in dims or range(len(x.shape))]
+        if not inner:
+            return x
+        average = Average(lambda batch: function(batch.reshape(-1, *x.shape), inner).reshape(-1, *after))
+        return self.append(average, x, shape=self.shape)
+
+    def rearrange(self, x: _Operand, *settings: Any, **keywords: Any) -> _Value:
+        """Any operator that only moves values: run on their positions, it tells where each one goes."""
+        if any(isinstance(leaf, _Value) for leaf in (*settings, *keywords.values())):
+            raise _NoRuleError("an index that depends on the image")
+        settings = tree_map_only(Tensor, Tensor.cpu, settings)
+        return self.gather(x, self.call.operator(_positions(x.shape), *settings, **keywords))
+
+    def index(self, x: _Operand, indices: Sequence[_Operand]) -> _Value:
+        if any(isinstance(index, _Value) for index in indices):
+            raise _NoRuleError("an index that depends on the image")
+        return self.rearrange(x, indices)
+
+    def pad(self, x: _Value, sizes: Sequence[int], fill: float = 0) -> _Value:
+        sources = self.call.operator(_positions(x.shape), sizes)
+        padded = self.gather(x, sources)
+        return self.scale(padded, 1, torch.zeros_like(sources).masked_fill(sources == 0, fill)) if fill else padded
+
+    def cat(self, parts: Sequence[_Operand], dim: int = 0) -> _Value:
+        """The sum of the parts, each padded with zeros to its place."""
+        join, blanks = self.call.operator.overloadpacket, [0 * _positions(part.shape) for part in parts]
+        placed = [
+            self.gather(part, join([*blanks[:number], _positions(part.shape), *blanks[number + 1 :]], dim))
+            for number, part in enumerate(parts)
+            if isinstance(part, _Value)
+        ]
+        joined = reduce(lambda first, second: self.append(Sum(), first, second), placed)
+        if len(placed) == len(parts):
+            return joined
+        constants = [self.image.new_zeros(part.shape) if isinstance(part, _Value) else part for part in parts]
+        return self.scale(joined, 1, join(constants, dim))
+
+
+_T = _Translator
+_MOVES = ("flip", "roll", "repeat", "index_select", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
+_MOVES_IN_MAPS = ("reflection_pad2d", "replication_pad2d", "upsample_nearest2d")
+#: By the name of the ATen operator, without underscores at its ends. A view of a tensor needs no rule.
+_RULES: dict[str, Callable[..., _Value]] = {
+    **dict.fromkeys(("clone", "to_copy"), lambda t, x, **_: x),
+    **dict.fromkeys(_MOVES + _MOVES_IN_MAPS, _T.rearrange),
+    "index": _T.index,
+    "constant_pad_nd": _T.pad,
+    **dict.fromkeys(("cat", "stack"), _T.cat),
+    "add": _T.add,
+    "sub": lambda t, x, other, alpha=1: t.add(x, other, -alpha),
+    "rsub": lambda t, x, other, alpha=1: t.add(other, x, -alpha),
+    "neg": lambda t, x: t.scale(x, -1),
+    "mul": _T.mul,
+    "div": _T.div,
+    **dict.fromkeys(("mm", "mv"), _T.mm),
+    "addmm": _T.addmm,
+    "convolution": _T.convolution,
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), _T.batch_norm),
+    **dict.fromkeys(("mean", "sum"), _T.total),
+    **dict.fromkeys(("avg_pool2d", "adaptive_avg_pool2d"), _T.average_pool),
+    **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), _T.max_pool),
+    "relu": lambda t, x: t.append(Relu(), x),
+    **dict.fromkeys(("leaky_relu", "prelu_kernel"), _T.leaky_relu),
+    **dict.fromkeys(("clamp", "clamp_min"), _T.clamp),
+    "clamp_max": lambda t, x, high: t.clamp(x, None, high),
+    "hardtanh": lambda t, x, low=-1, high=1: t.clamp(x, low, high),
+    "sigmoid": lambda t, x: t.append(Sigmoid(), x),
+    "tanh": lambda t, x: t.scale(t.append(Sigmoid(), t.scale(x, 2)), 2, -1),
+}
