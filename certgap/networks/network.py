@@ -18,16 +18,17 @@ class Network(nn.Sequential):
 
     Args:
         name: `lenet5`, `lenet`, `ibp_small`, `cifar_resnet20`, `cifar_resnet110`, `resnet18_fine_stem`,
-            `timm/NAME` or `torchvision/NAME`.
+            `timm/NAME`, `torchvision/NAME`, or `onnx` for the ONNX file in `weights`.
         classes: The number of classes; by default, the architecture's usual one.
         channels: The channels of the images. One channel is repeated for an architecture that reads three.
         mean: Subtracted from each channel. By default that of the preset or the pretrained weights, or else 0.
         std: Divides each channel. By default that of the preset or the pretrained weights, or else 1.
         pretrained: Download the library's weights.
-        weights: A state dict, a safetensors file, or a training checkpoint that holds a state dict.
+        weights: A state dict, a safetensors file, a training checkpoint that holds a state dict, or an ONNX file.
         preset: The code base and data set of `weights`, such as `cohen-cifar10`.
         size: The side of the images, for an architecture that is built for one size, such as a vision transformer.
             By default that of the pretrained weights or of a torchvision ViT's `weights`, or else the usual one.
+        definition: The architecture of an ONNX network, as a checkpoint stores it in place of the file.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Network(nn.Sequential):
         weights: str | Path | None = None,
         preset: str | None = None,
         size: int | None = None,
+        definition: str | None = None,
     ) -> None:
         super().__init__()
         if preset is not None:
@@ -54,8 +56,15 @@ class Network(nn.Sequential):
         if size is not None:
             check_count("size", size, 4096)
         convention = PRESETS[preset] if preset else Preset()
-        file = None if weights is None else Weights.read(weights, convention)
-        built = zoo.build(name, classes, channels, pretrained, size or (zoo.size_of(file.state) if file else None))
+        if name == "onnx":
+            file, built = None, zoo.from_onnx(weights, definition, channels, size)
+        elif str(weights).endswith(".onnx"):
+            raise InputError(f"{weights} holds an architecture too: name the network `onnx`, not {name}")
+        else:
+            file = None if weights is None else Weights.read(weights, convention)
+            built = zoo.build(name, classes, channels, pretrained, size or (zoo.size_of(file.state) if file else None))
+        if classes not in (None, built.classes):
+            raise InputError(f"the network has {built.classes} classes, not {classes}")
         if channels not in (None, 1, built.channels):
             raise InputError(f"{name} reads images of {built.channels} channels or of 1, not {channels}")
         mean, std = mean or convention.mean or built.mean, std or convention.std or built.std
@@ -79,6 +88,7 @@ class Network(nn.Sequential):
         #: Arguments that rebuild this network, without its weights.
         self.spec: dict[str, Any] = {"name": name, "classes": built.classes, "channels": channels}
         self.spec |= {"mean": mean, "std": std} | ({"size": built.size} if built.size else {})
+        self.spec |= {"definition": built.definition} if built.definition else {}
 
 
 def _as_stored(name: str, given: Sequence[float] | None, stored: Tensor) -> Sequence[float]:

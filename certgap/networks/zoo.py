@@ -1,16 +1,18 @@
 """From a name to an architecture: ours, timm's or torchvision's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from math import isqrt
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
 from certgap.networks import architectures
+from certgap.networks.built import Architecture
+from certgap.networks.extras import needs_extra
 
 # name: (builder, usual classes, usual channels)
 _OURS: dict[str, tuple[Callable[[int, int], nn.Module], int, int]] = {
@@ -21,21 +23,6 @@ _OURS: dict[str, tuple[Callable[[int, int], nn.Module], int, int]] = {
     "cifar_resnet110": (partial(architectures.cifar_resnet, 110), 10, 3),
     "resnet18_fine_stem": (architectures.resnet18_fine_stem, 1000, 3),
 }
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """A built network, the channels that it reads, and the normalisation that its pretrained weights need."""
-
-    body: nn.Module
-    classes: int
-    channels: int
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    #: All weights are pretrained; a head for other classes is not.
-    trained: bool = False
-    #: The side of the images that it was built for, if it was given one.
-    size: int | None = None
 
 
 def size_of(state: Mapping[str, Tensor]) -> int | None:
@@ -68,6 +55,17 @@ def build(name: str, classes: int | None, channels: int | None, pretrained: bool
     known = [*_OURS, *(f"timm/{n}" for n in timm.list_models()), *(f"torchvision/{n}" for n in classifiers)]
     close = get_close_matches(name, known) or get_close_matches(f"timm/{model}", known, cutoff=0.8) or _OURS
     raise InputError(f"unknown model name {name!r}; try {', '.join(close)}")
+
+
+def from_onnx(path: str | Path | None, definition: str | None, channels: int | None, size: int | None) -> Architecture:
+    """The classifier in an ONNX file, or else the architecture alone from its `definition`."""
+    with needs_extra("onnx"):
+        from certgap.networks import onnx_network
+    if path is not None:
+        return onnx_network.from_file(Path(path).expanduser(), channels, size)
+    if definition is None:
+        raise InputError("an ONNX network needs its file as `weights`")
+    return onnx_network.from_definition(definition, channels)
 
 
 def _takes_no_size(name: str) -> InputError:
