@@ -2,6 +2,7 @@
 
 from certgap.lightning_modules.base import CertifiedModule
 from certgap.lightning_modules.consistency import ConsistencyModule
+from certgap.lightning_modules.denoiser import DenoiserModule
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
 from certgap.lightning_modules.ibp import IBPModule
 from certgap.lightning_modules.macer import MACERModule
@@ -10,6 +11,7 @@ from certgap.lightning_modules.smoothadv import SmoothAdvModule
 __all__ = [
     "CertifiedModule",
     "ConsistencyModule",
+    "DenoiserModule",
     "GaussianNoiseModule",
     "IBPModule",
     "MACERModule",

@@ -28,7 +28,7 @@ def describe(
 
     Args:
         module: The name of the module's class.
-        network: A `Network.spec`, or None for a network of the user's own.
+        network: What `spec_of` gives: plain values, or None for a network of the user's own.
         data: The fields of a `TrainedOn`.
         unfinished: The steps done and planned, or None at the end of a training.
         job: The id of the SLURM job that writes it.

@@ -16,7 +16,10 @@ from certgap.lightning_modules import checkpoint as checkpoints
 from certgap.lightning_modules import slurm
 from certgap.lightning_modules.seeding import join_generators
 from certgap.lightning_modules.trained_on import TrainedOn, class_names
-from certgap.networks import Network
+from certgap.networks import Denoised, Network
+from certgap.networks.denoised import classifier_of
+from certgap.networks.outputs import restore_output, return_logits
+from certgap.networks.specs import from_spec, spec_of
 from certgap.networks.weights import check_fits
 
 
@@ -58,7 +61,7 @@ class CheckpointedModule(LightningModule):
         if "network" not in kwargs and any(p.name == "network" or p.kind is p.VAR_POSITIONAL for p in parameters):
             if not entry["network"]:
                 raise InputError("the checkpoint holds a network of your own: give one of that class as `network`")
-            kwargs["network"] = Network(**entry["network"])
+            kwargs["network"] = from_spec(entry["network"])
         try:
             return super().load_from_checkpoint(
                 checkpoint_path, map_location or "cpu", hparams_file, strict, weights_only, **kwargs
@@ -71,18 +74,19 @@ class CheckpointedModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._note_training()
-        spec = self.network.spec if type(self.network) is Network else None
         data = asdict(self.trained_on) if self.trained_on else None
         checkpoint[checkpoints.KEY] = checkpoints.describe(
-            type(self).__name__, spec, data, self._unfinished, slurm.job(), self.training_seed
+            type(self).__name__, spec_of(self.network), data, self._unfinished, slurm.job(), self.training_seed
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = checkpoints.description(checkpoint)
         check_fits(self, checkpoint["state_dict"], "the checkpoint")
-        if entry["network"] and isinstance(self.network, Network):
-            for name in ("mean", "std"):
-                if (own := self.network.spec[name]) != (stored := entry["network"][name]):
+        classifier = classifier_of(self.network)
+        if entry["network"] and isinstance(classifier, Network):
+            spec = entry["network"].get("classifier", entry["network"])
+            for name in ("mean", "std", "resize"):
+                if (own := classifier.spec.get(name)) != (stored := spec.get(name)):
                     raise InputError(f"the network's {name} is {own}, but the checkpoint's weights need {stored}")
         self.trained_on, self._unfinished = checkpoints.trained_on(entry), entry["unfinished"]
         self.training_seed = entry["seed"]
@@ -92,9 +96,22 @@ class CheckpointedModule(LightningModule):
     def setup(self, stage: str) -> None:
         slurm.guard_weights(self.trainer)
         self._supply(None if stage == "fit" else self.trained_on)  # a new training may well be on other data
+        restore_output(self.network)  # since Lightning skips `teardown` after an error
+        if stage in ("fit", "validate"):  # certifiers work on copies
+            return_logits(self.network)
 
     def teardown(self, stage: str) -> None:
         self._supply(None)
+        restore_output(self.network)
+
+    def on_test_start(self) -> None:
+        if not isinstance(self.network, Denoised):
+            return
+        certifiers = [getattr(callback, "certifier", None) for callback in self.trainer.callbacks]  # type: ignore[attr-defined]
+        own = getattr(self, "sigma", None)
+        sigma = next((other.sigma for other in certifiers if getattr(other, "sigma", None)), own)  # type: ignore[union-attr]
+        if (built_for := self.network.sigma or own) and sigma not in (None, built_for):
+            self.print(f"Warning: the denoiser is for sigma = {built_for}. At {sigma} it is sound, but certifies less.")
 
     def on_train_start(self) -> None:
         if self.trainer.ckpt_path:

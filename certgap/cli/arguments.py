@@ -13,6 +13,7 @@ from certgap.cli import values
 from certgap.errors import MAX_CONFIG_BYTES, InputError, one_line
 from certgap.lightning_modules.checkpoint import description, trained_on
 from certgap.lightning_modules.trained_on import TrainedOn
+from certgap.networks.specs import as_config
 from certgap.networks.weights import read_file
 from certgap.tabular import read_text
 
@@ -69,8 +70,8 @@ def prepare(arguments: list[str]) -> Arguments:
             f"{path} holds a network or module of your own: also give the --config that it was trained with"
         )
     if ours and command != "fit":
-        network = {"network": {"class_path": "certgap.networks.Network", "init_args": entry["network"]}}
-        model = {"class_path": entry["module"], "init_args": settings | (network if entry["network"] else {})}
+        network = {"network": as_config(entry["network"])} if entry["network"] else {}
+        model = {"class_path": entry["module"], "init_args": settings | network}
         line.insert(0, f"--model={values.dump(json.loads(json.dumps(model)))}")
     line = [command, *line, f"--ckpt_path={path}"]
     return Arguments(line, path, entry["module"], settings, trained_on(entry), frozenset(data_given))

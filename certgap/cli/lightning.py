@@ -28,7 +28,9 @@ from certgap.errors import InputError, one_line
 from certgap.evaluation.run import Settings
 from certgap.evaluation.tested import Tested
 from certgap.execution.hardware import has_bf16
-from certgap.lightning_modules import CertifiedModule
+from certgap.lightning_modules import CertifiedModule, DenoiserModule
+from certgap.networks import Denoised, Denoiser
+from certgap.networks.denoised import classifier_of
 from certgap.networks.weights import Preset, load_weights
 from certgap.runs.redaction import command_line
 from certgap.runs.signals import TERMINATED
@@ -144,8 +146,9 @@ class _CLI(LightningCLI):
 
     def _tested(self) -> Tested:
         """What only the command line knows."""
-        network = self._get(self.config, "model.init_args.network.init_args.weights")
-        weights = self._get(self.config, "weights") or network
+        network = "model.init_args.network.init_args"
+        keys = ("weights", f"{network}.weights", f"{network}.classifier.init_args.weights")
+        weights = next(filter(None, (self._get(self.config, key) for key in keys)), None)
         return Tested(checkpoint=str(weights) if isinstance(weights, str | Path) else None, command=self.command)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -189,23 +192,36 @@ class _CLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         if self.datamodule is None:
             raise InputError("no data: give --data (such as MNISTDataModule) and --data.root, or a --config")
-        loaded, spec = getattr(self.model.network, "loaded", False), getattr(self.model.network, "spec", {})
-        if weights := self._get(self.config_init, "weights"):
-            if spec:
-                raise InputError("a Network takes its file as --model.network.weights, not --weights")
-            load_weights(self.model.network, weights, Preset())
-            loaded = True
-        if loaded and self.arguments.checkpoint:  # as when the config of a fine-tuning is given again
-            rank_zero_only(print)(f"Using the weights of {self.arguments.checkpoint}, in place of the network's own.")
-        if self.subcommand != "fit" and self.arguments.checkpoint is None and not loaded:
-            other = "its `weights` or `pretrained`" if spec else "a state dict as --weights"
-            raise InputError(f"the network is untrained: give --ckpt_path, or {other}")
+        self._load_weights()
         for name in ("sigma", "epsilon", "norm"):
             trained, now = self.arguments.trained_with.get(name), self.model.hparams.get(name)
             if None not in (trained, now) and trained != now:
                 if getattr(self._get(self.config_init, "evaluation").certifier, name, None) not in (None, now):
                     raise InputError(f"the model's {name} is given as {now}, but the certifier has another: give one")
                 rank_zero_only(print)(f"Using {name} = {now} as given; the checkpoint was trained with {trained}.")
+
+    def _load_weights(self) -> None:
+        """Load `--weights` into a classifier of the user's, and refuse to go on with parts that nothing has trained."""
+        network, checkpoint = self.model.network, self.arguments.checkpoint
+        classifier = classifier_of(network)
+        loaded, spec = getattr(classifier, "loaded", False), getattr(classifier, "spec", {})
+        if weights := self._get(self.config_init, "weights"):
+            if spec:
+                raise InputError("a Network takes its file as --model.network.weights, not --weights")
+            load_weights(classifier, weights, Preset())
+            loaded = True
+        if checkpoint:
+            if loaded:  # as when the config of a fine-tuning is given again
+                rank_zero_only(print)(f"Using the weights of {checkpoint}, in place of the network's own.")
+            return
+        other = "its `weights` or `pretrained`" if spec else "a state dict as --weights"
+        if self.subcommand == "fit":
+            if isinstance(self.model, DenoiserModule) and not loaded:
+                raise InputError(f"the classifier is untrained, and stays frozen: give {other}")
+        elif isinstance(network, Denoised) and isinstance(network.denoiser, Denoiser):
+            raise InputError("the denoiser is untrained: give the --ckpt_path that `certgap fit` printed")
+        elif not loaded:
+            raise InputError(f"the network is untrained: give --ckpt_path, or {other}")
 
     def fit(self, **kwargs: Any) -> None:
         self.trainer.fit(**kwargs, weights_only=True)

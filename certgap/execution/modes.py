@@ -9,19 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
+from certgap.networks.outputs import return_logits
 
 
 @torch.no_grad()
 def frozen_copy(
     network: nn.Module, dtype: torch.dtype = torch.float32, device: torch.device | None = None
 ) -> nn.Module:
-    """A copy in eval mode that takes no gradients. The user's own module is never run or changed."""
+    """A copy in eval mode that takes no gradients and returns plain logits. The original is never run or changed."""
     try:
         # Pruning and weight normalisation leave a weight that is the result of a sum, which cannot be copied as it is.
         values = (value for module in network.modules() for value in vars(module).values())
         derived = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and value.grad_fn}
         copied = copy.deepcopy(network, derived)
         copied = (copied.to(device) if device else copied).to(dtype)  # in this order, since MPS has no float64
+        return_logits(copied)
         return nn.Module.requires_grad_(copied.eval(), False)  # TorchScript hides the method
     except (RuntimeError, TypeError) as error:
         raise InputError(

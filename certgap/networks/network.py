@@ -18,7 +18,7 @@ class Network(nn.Sequential):
 
     Args:
         name: `lenet5`, `lenet`, `ibp_small`, `cifar_resnet20`, `cifar_resnet110`, `resnet18_fine_stem`,
-            `timm/NAME`, `torchvision/NAME`, or `onnx` for the ONNX file in `weights`.
+            `timm/NAME`, `torchvision/NAME`, `hf/NAME` or `hf/FOLDER` for Hugging Face's, or `onnx` for a file.
         classes: The number of classes; by default, the architecture's usual one.
         channels: The channels of the images. One channel is repeated for an architecture that reads three.
         mean: Subtracted from each channel. By default that of the preset or the pretrained weights, or else 0.
@@ -28,7 +28,8 @@ class Network(nn.Sequential):
         preset: The code base and data set of `weights`, such as `cohen-cifar10`.
         size: The side of the images, for an architecture that is built for one size, such as a vision transformer.
             By default that of the pretrained weights or of a torchvision ViT's `weights`, or else the usual one.
-        definition: The architecture of an ONNX network, as a checkpoint stores it in place of the file.
+        resize: Scale the images to this side, bicubically, inside the network. Noise and radii stay on the originals.
+        definition: The architecture of an ONNX or Hugging Face network, as a checkpoint stores it.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Network(nn.Sequential):
         weights: str | Path | None = None,
         preset: str | None = None,
         size: int | None = None,
+        resize: int | None = None,
         definition: str | None = None,
     ) -> None:
         super().__init__()
@@ -53,8 +55,9 @@ class Network(nn.Sequential):
             raise InputError("give either `pretrained` or `weights`, not both")
         if classes is not None:
             check_count("classes", classes, 1_000_000, least=2)
-        if size is not None:
-            check_count("size", size, 4096)
+        for setting, side in (("size", size), ("resize", resize)):
+            if side is not None:
+                check_count(setting, side, 4096)
         convention = PRESETS[preset] if preset else Preset()
         if name == "onnx":
             file, built = None, zoo.from_onnx(weights, definition, channels, size)
@@ -62,7 +65,8 @@ class Network(nn.Sequential):
             raise InputError(f"{weights} holds an architecture too: name the network `onnx`, not {name}")
         else:
             file = None if weights is None else Weights.read(weights, convention)
-            built = zoo.build(name, classes, channels, pretrained, size or (zoo.size_of(file.state) if file else None))
+            size = size or (zoo.size_of(file.state) if file else None)
+            built = zoo.build(name, classes, channels, pretrained, size, definition)
         if classes not in (None, built.classes):
             raise InputError(f"the network has {built.classes} classes, not {classes}")
         if channels not in (None, 1, built.channels):
@@ -82,13 +86,16 @@ class Network(nn.Sequential):
 
         mean, std = per_channel(mean or [0.0]), per_channel(std or [1.0])
         self.add_module("normalize", Normalize(mean, std))
+        if resize:
+            self.add_module("resize", nn.Upsample((resize, resize), mode="bicubic"))
         self.add_module("body", built.body)
         #: Whether the constructor loaded every weight.
         self.loaded = built.trained or weights is not None
         #: Arguments that rebuild this network, without its weights.
         self.spec: dict[str, Any] = {"name": name, "classes": built.classes, "channels": channels}
-        self.spec |= {"mean": mean, "std": std} | ({"size": built.size} if built.size else {})
-        self.spec |= {"definition": built.definition} if built.definition else {}
+        self.spec |= {"mean": mean, "std": std}
+        optional = {"size": built.size, "resize": resize, "definition": built.definition}
+        self.spec |= {key: value for key, value in optional.items() if value}
 
 
 def _as_stored(name: str, given: Sequence[float] | None, stored: Tensor) -> Sequence[float]:

@@ -1,4 +1,4 @@
-"""From a name to an architecture: ours, timm's or torchvision's."""
+"""From a name to an architecture: ours, timm's, torchvision's, Hugging Face's, or an ONNX file's."""
 
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
@@ -32,8 +32,14 @@ def size_of(state: Mapping[str, Tensor]) -> int | None:
     return isqrt(positions[0].shape[1] - 1) * patches[0].shape[-1] if positions and patches else None
 
 
-def build(name: str, classes: int | None, channels: int | None, pretrained: bool, size: int | None) -> Architecture:
-    """Build one of ours, `timm/NAME` or `torchvision/NAME`. Any other bare name is timm's, else torchvision's."""
+def build(
+    name: str, classes: int | None, channels: int | None, pretrained: bool, size: int | None, definition: str | None
+) -> Architecture:
+    """One of ours, `timm/NAME`, `torchvision/NAME` or `hf/NAME`. Any other bare name is timm's, else torchvision's."""
+    if name.startswith("hf/"):
+        with needs_extra("huggingface"):
+            from certgap.networks import hugging_face
+        return hugging_face.build(name.removeprefix("hf/"), classes, pretrained, size, definition)
     if name in _OURS:
         if pretrained:
             raise InputError(f"{name} has no pretrained weights: train it, or name a file with `weights`")
