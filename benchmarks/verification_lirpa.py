@@ -17,7 +17,9 @@ class LirpaCrown:
         import auto_LiRPA
 
         self.library, self.network = auto_LiRPA, network
-        self.normalize, body = network.children() if isinstance(network, Network) else (nn.Identity(), network)
+        self.normalize, body = nn.Identity(), network
+        if isinstance(network, Network):  # the bare ONNX graph: a reshape in front of it would slow the peer's patches
+            self.normalize, body = network.normalize, network.body.graph
         self.bounded = auto_LiRPA.BoundedModule(copy.deepcopy(body), images, {"conv_mode": conv_mode})
 
     @torch.no_grad()
