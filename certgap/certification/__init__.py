@@ -1,6 +1,7 @@
 """Certifiers: lower bounds on the distance to the nearest adversarial example."""
 
 from certgap.certification.base import Certificates, CertifiedModel, Certifier, Guarantee, Job, check_images
+from certgap.certification.bounds.branch_and_bound import BranchAndBound
 from certgap.certification.bounds.certifiers import Crown, IntervalBounds
 from certgap.certification.smoothing.certifier import Smoothing
 from certgap.certification.smoothing.classifier import SmoothedClassifier
@@ -8,6 +9,7 @@ from certgap.certification.victim import NOTHING, Observation, Victim
 
 __all__ = [
     "NOTHING",
+    "BranchAndBound",
     "Certificates",
     "CertifiedModel",
     "Certifier",

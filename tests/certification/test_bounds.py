@@ -76,7 +76,7 @@ def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
 
 
 def random_convolutions(seed):
-    """Lopsided kernels, strides, paddings and dilations, for maps of 20 × 17."""
+    """Lopsided kernels, strides, paddings and dilations, for maps of 40 × 34."""
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
 
@@ -88,13 +88,13 @@ def random_convolutions(seed):
         layers.append(nn.Conv2d(2, 2, pair(1, 2, 3), pair(1, 1, 2), pair(0, 1, 2), pair(1, 1, 2), choose([1, 2])))
         pool = nn.MaxPool2d(pair(2, 3), pair(1, 1, 2), pair(0, 1), ceil_mode=choose([True, False]))
         layers += choose([[], [nn.ReLU()], [nn.BatchNorm2d(2), nn.ReLU()], [nn.ReLU(), pool], [pool]])
-    size = nn.Sequential(*layers).eval()(torch.rand(1, 1, 20, 17)).numel()
+    size = nn.Sequential(*layers).eval()(torch.rand(1, 1, 40, 34)).numel()
     return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(size, 3)).double().eval().requires_grad_(False)
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_rows_in_patches_give_the_bounds_of_whole_rows(seed, monkeypatch):
-    network, images = random_convolutions(seed), torch.rand(1 + seed % 3, 1, 20, 17, dtype=torch.float64)
+    network, images = random_convolutions(seed), torch.rand(1 + seed % 3, 1, 40, 34, dtype=torch.float64)
     arguments = (images, torch.rand(len(images)).double() / 5, NORMS[seed % 2], torch.zeros(len(images)).long())
     in_patches = crown_margins(graph := trace(network, images[:1]), *arguments)
     assert any(window for plan in graph.cache.values() for window in plan.windows.values())

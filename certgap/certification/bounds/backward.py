@@ -50,7 +50,8 @@ def _plan(graph: Graph, start: int) -> _Plan:
             node = graph.nodes[position := max(asked)]
             window = asked.pop(position)
             most = max(most, node.shape[0] * math.prod(window.size) if window else node.shape.numel())
-            if window and math.prod(window.size) >= WIDEST_PATCH * node.shape[1:].numel():
+            wide = window and math.prod(window.size) >= WIDEST_PATCH * node.shape[1:].numel()
+            if wide or (position and not _window_before(node, window)):
                 window, most = None, max(most, node.shape.numel())
             if window and isinstance(conv := node.operation, Conv):  # the taps of `Patches.pull`
                 most = max(most, math.prod(window.size) * conv.groups * conv.weight[0].numel())

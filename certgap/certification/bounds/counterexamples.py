@@ -11,7 +11,8 @@ from certgap.logits import against_rival, pick
 
 #: The leading rivals that a search aims at.
 RIVALS = 9
-#: A step is this share of the radius, at first and at last. The radius itself moves by at most `GROWTH` steps.
+#: A step is this share of the radius, at first and at last. Once it has met a counterexample, the radius itself moves
+#: by at most `GROWTH` steps.
 FIRST_STEP, LAST_STEP, GROWTH, MOMENTUM = 0.5, 0.004, 0.4, 0.6
 
 
@@ -59,10 +60,11 @@ class Counterexamples:
             free = gradient * torch.where(gradient > 0, points < 1, points > 0)
             slope = dots(free, self.norm.steepest(free))
             growth = ((margins.detach() + 4 * slack) / (slope * radii)).nan_to_num(1)
-            grown = (radii * (1 + growth.clamp(-GROWTH * size, GROWTH * size))).clamp_max(limit)
+            most = torch.where(distances.isinf(), GROWTH * FIRST_STEP, GROWTH * size)
+            grown = (radii * (1 + growth.clamp_min(-GROWTH * size).minimum(most))).clamp_max(limit)
             momentum = momentum.lerp(self.norm.unit(free), 1 - MOMENTUM)
-            moved = points + each(size * radii, points) * self.norm.steepest(momentum)
-            points, radii = self.norm.nearest(images + (moved - images) * each(grown / radii, points), images, grown), grown
+            change = (points - images) / each(radii, points) + size * self.norm.steepest(momentum)
+            points, radii = self.norm.nearest(images + change * each(grown, points), images, grown), grown
         least, row = distances.min(0)
         if least < self.distance:
             self.point = best[row][None]

@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from certgap.certification.bounds.ascent import Ascent
 from certgap.certification.bounds.operations import Relu
 from certgap.certification.bounds.reduced import Reduced
 
-SLOPE_RATE, MULTIPLIER_RATE, DECAY, MOMENTUM, SQUARES = 0.15, 0.3, 0.92, 0.7, 0.95
-AVERAGING = 0.25
+#: The first rates of α and of β over its scale, and the share of them that is left in the end. These and the next were
+#: tuned on training images of six MNIST and CIFAR-10 networks.
+SLOPE_RATE, MULTIPLIER_RATE, LAST_RATE = 0.15, 0.5, 0.4
+#: The factors by which a search changes a problem's pace, and the limits of that.
+SLOWER, FASTER, PACES = 0.4, 1.3, (1e-4, 1.5)
+#: Above float64's error in a bound, so that a margin of exactly 0 is never proved positive.
+ROUNDING = 1e-9
 
 
 class Problems(NamedTuple):
@@ -32,12 +38,14 @@ class Problems(NamedTuple):
     scales: Tensor
     #: α, shaped (unstable neurons, problems).
     slopes: Tensor
+    #: Multiplies each problem's rates. Shaped (1, problems).
+    pace: Tensor
 
     @classmethod
-    def of(cls, network: Reduced, rows: Tensor, signs: Tensor) -> "Problems":
+    def of(cls, network: Reduced, rows: Tensor, signs: Tensor, pace: float = 1.0) -> "Problems":
         """Without constraints, from CROWN's slopes."""
         slopes, signs = Relu().lines(network.lower, network.upper).below.float(), signs.float()[None]
-        return cls(rows[None], signs, 0 * signs, 0 * signs, slopes.repeat(1, len(rows)))
+        return cls(rows[None], signs, 0 * signs, 0 * signs, slopes.repeat(1, len(rows)), torch.full_like(signs, pace))
 
     @classmethod
     def join(cls, parts: Sequence["Problems"]) -> "Problems":
@@ -58,7 +66,7 @@ class Problems(NamedTuple):
     def constrained(self, rows: Tensor, signs: Tensor, scales: Tensor) -> "Problems":
         """With one more constraint each, whose multiplier starts at 0."""
         added = zip(self, (rows, signs, 0 * scales, scales), strict=False)
-        return Problems(*(torch.cat([old, new[None].to(old.dtype)]) for old, new in added), self.slopes)
+        return Problems(*(torch.cat([old, new[None].to(old.dtype)]) for old, new in added), *self[4:])
 
 
 class Solution(NamedTuple):
@@ -67,11 +75,17 @@ class Solution(NamedTuple):
     problems: Problems
     #: In float32, and so no proof.
     bounds: Tensor
-    #: The minimiser of the relaxation: δ, and the inputs of the unstable ReLUs.
+    #: The δ that minimises the relaxation.
     change: Tensor
-    inputs: Tensor
-    #: The negative part of the coefficients on those ReLUs' outputs.
+    #: The negative part of the coefficients on the unstable ReLUs' outputs.
     negative: Tensor
+
+    def select(self, columns: Tensor) -> "Solution":
+        return Solution(self.problems.select(columns), *(tensor.index_select(-1, columns) for tensor in self[1:]))
+
+    def costs(self, network: Reduced) -> Tensor:
+        """What the intercept of each ReLU's chord takes from each bound."""
+        return -self.negative * Relu().lines(network.rough.lower, network.rough.upper).ceiling
 
 
 class _Pass:
@@ -102,12 +116,12 @@ class _Pass:
         weights = -multipliers * self.signs
         weights[0] = self.signs[0]
         self.inner.zero_().scatter_add_(0, self.rows, weights)
-        torch.mm(self.blocks[-1].transposed, self.inner[self.size :], out=self.outer)
+        self.outer = self.blocks[-1].transposed @ self.inner[self.size :]
         coefficients = self.outer[pixels:]
         for rows, _, transposed in reversed(self.blocks[:-1]):
             above = torch.lt(coefficients[rows], 0, out=self.above[rows])
             slope = torch.lerp(slopes[rows], self.chords[rows], above, out=self.slope[rows])
-            self.outer[: len(transposed)].addmm_(transposed, self.inner[rows].addcmul_(coefficients[rows], slope))
+            self.outer[: pixels + rows.start] += transposed @ self.inner[rows].addcmul_(coefficients[rows], slope)
         torch.mul(self.above, self.intercepts, out=self.intercept)
         least, change = network.norm.lowest(self.outer[:pixels].T, network.down.T, network.up.T, self.radii)
         self.point[:pixels] = change.T
@@ -117,35 +131,19 @@ class _Pass:
         """z at the minimiser, along the lines that `backward` chose. It is the bound's gradient in z's coefficients."""
         outputs = self.point[self.network.pixels :]
         for rows, matrix, _ in self.blocks:
-            z = torch.addmm(self.network.bias[rows], matrix, self.point[: matrix.shape[1]], out=self.z[rows])
+            z = matrix @ self.point[: self.network.pixels + rows.start]
+            z = torch.add(z, self.network.bias[rows], out=self.z[rows])
             if rows.start < self.size:
                 torch.addcmul(self.intercept[rows], self.slope[rows], z, out=outputs[rows])
 
 
 def bound(network: Reduced, problems: Problems, depth: int | None = None) -> Tensor:
-    """A lower bound for each problem, in the network's precision. `depth` is as for `search`."""
-    slopes, multipliers = problems.slopes.clamp(0, 1), problems.multipliers.clamp_min(0)
-    dtype = network.bias.dtype
-    return _Pass(network, problems, depth).backward(slopes.to(dtype), multipliers.to(dtype)).nan_to_num(-torch.inf)
+    """A lower bound for each problem, in float64. `depth` is as for `search`."""
+    slopes, multipliers = problems.slopes.clamp(0, 1).double(), problems.multipliers.clamp_min(0).double()
+    return _Pass(network, problems, depth).backward(slopes, multipliers).nan_to_num(-torch.inf, -torch.inf) - ROUNDING
 
 
-class _Ascent:
-    """Adam, in place, with a falling rate."""
-
-    def __init__(self, values: Tensor, rates: Tensor | float) -> None:
-        self.values, self.rates = values, rates
-        self.mean, self.square = torch.zeros_like(values), torch.full_like(values, 1e-20)
-
-    def step(self, gradient: Tensor, step: int, decay: float) -> Tensor:
-        self.mean.lerp_(gradient, 1 - MOMENTUM)
-        self.square.mul_(SQUARES).addcmul_(gradient, gradient)
-        size = decay**step * ((1 - SQUARES ** (step + 1)) / (1 - SQUARES)) ** 0.5 / (1 - MOMENTUM ** (step + 1))
-        if isinstance(self.rates, Tensor):
-            return self.values.addcdiv_(self.mean * self.rates, self.square.sqrt(), value=size)
-        return self.values.addcdiv_(self.mean, self.square.sqrt(), value=size * self.rates)
-
-
-def search(network: Reduced, problems: Problems, steps: int, depth: int | None = None, pace: float = 1.0) -> Solution:
+def search(network: Reduced, problems: Problems, steps: int, depth: int | None = None) -> Solution:
     """Raise the bounds by gradient ascent on α and β, and keep the best of each problem.
 
     Args:
@@ -153,26 +151,27 @@ def search(network: Reduced, problems: Problems, steps: int, depth: int | None =
         problems: Where to start.
         steps: Passes back and forward.
         depth: For problems without constraints, the number of blocks up to the one that holds their objectives.
-        pace: Multiplies the rates.
     """
-    work, pixels = _Pass(network.rough, problems, depth), network.pixels
-    size, decay = work.size, DECAY ** (20 / steps)
-    best = problems._replace(slopes=problems.slopes.clone(), multipliers=problems.multipliers.clone())
-    slopes = _Ascent(problems.slopes[:size].clone(), pace * SLOPE_RATE)
-    multipliers = _Ascent(problems.multipliers.clone(), pace * MULTIPLIER_RATE * problems.scales)
-    bounds = torch.full_like(work.radii, -torch.inf)
-    change, inputs, negative = (torch.zeros_like(x) for x in (work.point[:pixels], work.above, work.above))
+    work, pixels, pace = _Pass(network.rough, problems, depth), network.pixels, problems.pace
+    size, best = work.size, Problems(*(tensor.clone() for tensor in problems))
+    slopes = Ascent(problems.slopes[:size].clone(), SLOPE_RATE * pace)
+    multipliers = Ascent(problems.multipliers.clone(), MULTIPLIER_RATE * pace * problems.scales)
+    bounds, best_step = torch.full_like(work.radii, -torch.inf), torch.zeros_like(work.radii)
+    change, negative = torch.zeros_like(work.point[:pixels]), torch.zeros_like(work.above)
     for step in range(steps):
         found = work.backward(slopes.values, multipliers.values)
         better, bounds = (found > bounds).float(), torch.fmax(found, bounds)
         best.slopes[:size].lerp_(slopes.values, better)
         best.multipliers.lerp_(multipliers.values, better)
-        work.forward()
-        positive, weight = work.outer[pixels:].clamp_min(0), max(1 / (step + 1), AVERAGING)
-        if depth is None:
-            change.lerp_(work.point[:pixels], weight)
-            inputs.lerp_(work.z[:size], weight)
-            negative.lerp_(work.outer[pixels:] - positive, weight)
-        slopes.step(positive.mul_(work.z[:size]), step, decay).clamp_(0, 1)
-        multipliers.step(-work.signs * work.z.gather(0, work.rows), step, decay).clamp_min_(0)
-    return Solution(best, bounds, change, inputs, negative)
+        best_step = torch.maximum(best_step, better * step)
+        if (late := step + 1 - steps // 2) > 0:
+            change.lerp_(work.point[:pixels], 1 / late)
+            negative.lerp_(work.outer[pixels:].clamp_max(0), 1 / late)
+        if step + 1 < steps:
+            work.forward()
+            share = LAST_RATE ** (step / steps)
+            slopes.step(work.outer[pixels:].clamp_min_(0).mul_(work.z[:size]), share).clamp_(0, 1)
+            multipliers.step(-work.signs * work.z.gather(0, work.rows), share).clamp_min_(0)
+    # Steps that gained nothing were too long, and steps that gained to the end may have been too short.
+    best.pace.mul_(torch.where(best_step == 0, SLOWER, torch.where(best_step >= steps - 2, FASTER, 1.0))).clamp_(*PACES)
+    return Solution(best, bounds, change, negative)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from certgap import progress
+
 #: The relative resolution of a radius.
 TOLERANCE = 2e-4
 #: The radii of an image that `by_grid` tries at once.
@@ -39,6 +41,7 @@ def _open_rows(low: Tensor, high: Tensor, margin: Tensor, limit: float) -> Itera
     for _ in range(80):
         if not len(rows := ((margin > 0) & (low < limit) & (high - low > TOLERANCE * low)).nonzero()[:, 0]):
             return
+        progress.report(1 - len(rows) / len(low))
         yield rows
 
 

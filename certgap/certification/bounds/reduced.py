@@ -4,7 +4,6 @@ A ReLU whose sign is settled is linear. So the input z of each other one is an a
 image, and of the outputs h of earlier unstable ReLUs. Robust networks have few of those.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,25 +14,26 @@ from torch import Tensor
 
 from certgap.certification.bounds.backward import passes, substitute
 from certgap.certification.bounds.graph import Graph
+from certgap.certification.bounds.matrices import Matrix, both_ways
 from certgap.certification.bounds.operations import Relu
 from certgap.certification.bounds.patches import Layout
 from certgap.execution.hardware import is_accelerator
 from certgap.geometry import Norm, room
 
-#: The most weights of a reduced network: 0.75 GiB in its two precisions.
+#: The most weights of a reduced network: 1 GiB in its two precisions.
 MAX_WEIGHTS = 1 << 26
-#: A CPU multiplies a matrix as a sparse one if no more than this share of it is filled.
-SPARSE = 0.2
+#: The values in one vector for each problem of a batch, on a CPU and on a GPU.
+BATCH_VALUES, GPU_BATCH_VALUES = 1 << 17, 1 << 24
 #: By the position of each ReLU, the bounds on its input for a batch of one image.
 Bounds = dict[int, tuple[Tensor, Tensor]]
 
 
 class Block(NamedTuple):
-    """The rows of z that one layer holds, as `matrix · (δ, h)[:matrix.shape[1]]`."""
+    """The rows of z that one layer holds, as the product of `matrix` with δ and the h of all earlier rows."""
 
     rows: slice
-    matrix: Tensor
-    transposed: Tensor
+    matrix: Matrix
+    transposed: Matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +62,20 @@ class Reduced:
         """The number of unstable neurons."""
         return len(self.lower)
 
+    @property
+    def batch(self) -> int:
+        """The problems that are searched at once."""
+        values = GPU_BATCH_VALUES if is_accelerator(self.bias.device) else BATCH_VALUES
+        return 32 * min(max(values // (self.size + self.pixels) // 32, 2), 256)
+
+    def copy(self) -> "Reduced":
+        """The same network, with bounds of its own."""
+        return replace(self, lower=self.lower.clone(), upper=self.upper.clone())
+
     @cached_property
     def rough(self) -> "Reduced":
-        """The same in float32, for searching. It shares nothing that `tighten` changes."""
-        blocks = [Block(rows, *_both_ways(matrix.float())) for rows, matrix, _ in self.blocks]
+        """The same in float32, for searching."""
+        blocks = [Block(rows, matrix.float(), transposed.float()) for rows, matrix, transposed in self.blocks]
         vectors = {name: getattr(self, name).float() for name in ("bias", "lower", "upper", "radius", "down", "up")}
         return replace(self, blocks=blocks, **vectors)
 
@@ -122,7 +132,7 @@ def reduce(
             rows, layout, constant = substitute(graph, node, *picked, through, None if less is None else less[part])
             collect(0, rows, layout)
             biases.append(constant + matrix[part, 1 : 1 + pixels] @ image.flatten())
-        blocks.append(Block(slice(first, first + len(chosen)), *_both_ways(_packed(matrix[:, 1:]))))
+        blocks.append(Block(slice(first, first + len(chosen)), *both_ways(matrix[:, 1:])))
 
     for position, chosen in neurons.items():
         if len(chosen):
@@ -134,20 +144,3 @@ def reduce(
     )
     down, up = (side.reshape(-1, 1) for side in room(image, radius))
     return Reduced(blocks, torch.cat(biases)[:, None], lower[:, None], upper[:, None], norm, radius, down, up, neurons)
-
-
-def _packed(matrix: Tensor) -> Tensor:
-    if is_accelerator(matrix.device) or matrix.count_nonzero() > SPARSE * matrix.numel():
-        return matrix.contiguous()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that sparse matrices are in beta
-        return _compact(matrix.to_sparse_csr())
-
-
-def _compact(matrix: Tensor) -> Tensor:
-    """With 32-bit indices, which the product would otherwise make at each call."""
-    indices = matrix.crow_indices().int(), matrix.col_indices().int()
-    return torch.sparse_csr_tensor(*indices, matrix.values(), matrix.shape, check_invariants=False)
-
-
-def _both_ways(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    return matrix, _compact(matrix.t().to_sparse_csr()) if matrix.is_sparse_csr else matrix.t()
