@@ -23,8 +23,8 @@ from certgap.geometry import Norm
 MAX_DOMAINS = 10**12
 #: The domains of a group, which is saved as a whole: about a minute of one core on a small network.
 GROUP_DOMAINS = 80_000
-#: The steps and the random restarts of the first search for a counterexample, with asked radii and without.
-QUICK_ATTACK, FULL_ATTACK = (40, 0), (100, 1)
+#: The steps of the first search for a counterexample, with asked radii and without.
+QUICK_ATTACK, FULL_ATTACK = 60, 300
 #: A bracket is narrowed in at most so many trials. At first, each may spend this share of the budget.
 TRIALS, TRIAL_SHARE = 24, 1 / 8
 
@@ -96,7 +96,7 @@ class _BranchingModel(BoundedModel):
 def _decide(verifier: Verifier, proved: float, asked: list[float], budget: Budget) -> float:
     """The largest of the rising radii that is proved, by bisection. The least open one may spend all that is left."""
     if asked:
-        verifier.found.attack(asked[0], asked[-1], *QUICK_ATTACK)
+        verifier.found.attack(asked[0], asked[-1], QUICK_ATTACK)
     while (asked := [at for at in asked if proved < at < verifier.found.distance]) and budget.left > 0:
         middle = (len(asked) - 1) // 2
         if verifier.proves(asked[middle], budget.part(budget.left * (TRIAL_SHARE if middle else 1))):
@@ -109,7 +109,7 @@ def _decide(verifier: Verifier, proved: float, asked: list[float], budget: Budge
 def _narrow(verifier: Verifier, proved: float, ceiling: float, tolerance: float, budget: Budget) -> float:
     """Climb toward the nearest counterexample. The cost of a proof grows so fast that the steps must shrink."""
     found, allowance = verifier.found, TRIAL_SHARE * budget.left
-    found.attack(min(1.3 * proved, ceiling), ceiling, *FULL_ATTACK)
+    found.attack(min(1.3 * proved, ceiling), ceiling, FULL_ATTACK)
     step = (min(found.distance, ceiling) - proved) / 2
     for _ in range(TRIALS):
         gap = min(found.distance, ceiling) - proved
@@ -124,5 +124,5 @@ def _narrow(verifier: Verifier, proved: float, ceiling: float, tolerance: float,
             step, allowance = (trial - proved) / 2, allowance * (1 if found.distance < before else 1.25)
         if found.distance < before:
             targets = torch.full((1,), found.rival, device=found.point.device)
-            found.descend(found.point, targets, found.distance, math.inf, FULL_ATTACK[0], first_step=0.1)
+            found.descend(found.point, targets, found.distance, math.inf, QUICK_ATTACK)
     return proved

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from certgap.certification.victim import NOTHING
-from certgap.geometry import Norm, dots, each
+from certgap.geometry import Norm, dots, each, inside_box, unit
 from certgap.logits import against_rival, pick
 
-#: The leading rivals that a search aims at.
-RIVALS = 9
-#: A step is this share of the radius, at first and at last. Once it has met a counterexample, the radius itself moves
-#: by at most `GROWTH` steps.
-FIRST_STEP, LAST_STEP, GROWTH, MOMENTUM = 0.5, 0.004, 0.4, 0.6
+#: The leading rivals that a search aims at, and those that are left of them after a third of its steps.
+RIVALS, FINALISTS = 9, 3
+#: A step is this share of the radius, at first and at last.
+FIRST_STEP, LAST_STEP = 0.5, 0.01
+#: The radius moves by at most this share of a step, and the newest gradient has this weight in the direction.
+GROWTH, NEWEST = 0.4, 0.3
+#: The first gradients are taken under noise of this share of the radius, which smooths local optima away.
+#: All of these were tuned on training images, in L∞ on Wong and Kolter's network.
+JITTER = 1.0
 
 
 class Counterexamples:
@@ -24,49 +28,60 @@ class Counterexamples:
         self.point, self.rival, self.distance = image, NOTHING, math.inf
         self._generator = torch.Generator().manual_seed(seed)
 
-    def attack(self, start: float, limit: float, steps: int, restarts: int) -> None:
-        """Search toward each leading rival, from the image and from random points at the distance `start`."""
+    def attack(self, start: float, limit: float, steps: int) -> None:
+        """Search toward the leading rivals, from the image. `start` and `limit` are as for `descend`."""
         logits = self.network(self.image.clone())[0].clone()
         logits[self.label] = -math.inf
         targets = logits.topk(min(RIVALS, len(logits) - 1)).indices
-        noise = torch.randn(len(targets) * (1 + restarts), *self.image.shape[1:], generator=self._generator)
-        noise[: len(targets)] = 0
-        points = self.image + start * self.norm.steepest(noise.to(self.image))
-        self.descend(points, targets.repeat(1 + restarts), start, limit, steps)
+        points = self.image.expand(len(targets), *self.image.shape[1:])
+        points, estimates = self.descend(points, targets, start, limit, steps // 3, JITTER)
+        nearest = estimates.argsort(stable=True)[:FINALISTS]
+        start = min(max(start, float(estimates.min())), limit)
+        self.descend(points[nearest], targets[nearest], start, limit, steps - steps // 3, JITTER)
 
     def descend(
-        self, points: Tensor, targets: Tensor, start: float, limit: float, steps: int, first_step: float = FIRST_STEP
-    ) -> None:
+        self, points: Tensor, targets: Tensor, start: float, limit: float, steps: int, jitter: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         """Projected gradient descent on each target's margin, in a ball that follows the linearised boundary.
 
-        The ball's radius starts at `start`, and stays within `limit`.
+        The ball's radius starts at `start`, and stays within `limit`. Without `jitter` the search is local.
+
+        Returns:
+            The last points, and an estimate of each target's distance.
         """
         images, labels = self.image.expand_as(points), torch.full_like(targets, self.label)
-        radii, momentum = points.new_full((len(points),), start), torch.zeros_like(points)
-        limit *= 1 - 1e-5  # so that rounding takes no point past it
-        points = self.norm.nearest(points, images, radii.clamp_max_(limit))
-        best, distances = points, torch.full_like(radii, math.inf)
+        limit, first = limit * (1 - 1e-5), FIRST_STEP / (1 if jitter else 4)  # rounding must take no point past it
+        radii, direction = points.new_full((len(points),), min(start, limit)), torch.zeros_like(points)
+        best = points = self.norm.nearest(points, images, radii)
+        distances = torch.full_like(radii, math.inf)
         for step in range(steps):
-            size = first_step * (LAST_STEP / first_step) ** (step / max(steps - 1, 1))
+            share = (1 + math.cos(math.pi * min(step / (0.8 * steps), 1))) / 2
+            size, seen = max(first * share, LAST_STEP * (1 - step / steps)), points
+            if jitter and share:
+                noise = torch.randn(points.shape, generator=self._generator).to(points)
+                seen = points + noise * each(radii * (jitter * share / self.norm.diameter(self.image.numel())), points)
             with torch.enable_grad():
-                logits = self.network(points.requires_grad_().clone())
-                margins = pick(logits, labels) - pick(logits, targets)
-                (gradient,) = torch.autograd.grad(-margins.sum(), points)
-            points, logits = points.detach(), logits.detach()
+                logits = self.network((seen := seen.detach().requires_grad_()).clone())
+                (gradient,) = torch.autograd.grad((pick(logits, targets) - pick(logits, labels)).sum(), seen)
+            logits = self.network(points.clone()) if jitter and share else logits.detach()
             slack = self.rounding + 1e-5 * logits.abs().amax(1)
             lengths = self.norm.measure(points - images)
             closer = (against_rival(logits, labels) < -slack) & (lengths < distances)
             best, distances = points.where(each(closer, points), best), lengths.where(closer, distances)
-            free = gradient * torch.where(gradient > 0, points < 1, points > 0)
-            slope = dots(free, self.norm.steepest(free))
-            growth = ((margins.detach() + 4 * slack) / (slope * radii)).nan_to_num(1)
-            most = torch.where(distances.isinf(), GROWTH * FIRST_STEP, GROWTH * size)
-            grown = (radii * (1 + growth.clamp_min(-GROWTH * size).minimum(most))).clamp_max(limit)
-            momentum = momentum.lerp(self.norm.unit(free), 1 - MOMENTUM)
-            change = (points - images) / each(radii, points) + size * self.norm.steepest(momentum)
+
+            free = inside_box(gradient, points)
+            to_go = (pick(logits, labels) - pick(logits, targets) + 2 * slack) / dots(free, self.norm.steepest(free))
+            most = max(GROWTH * size, LAST_STEP)
+            grown = (radii * (1 + (to_go / radii).nan_to_num(1).clamp(-most, most))).clamp_max(limit)
+            direction = direction.lerp(unit(gradient), NEWEST)
+            change = (points - images) / each(radii, points) + size * self.norm.steepest(inside_box(direction, points))
             points, radii = self.norm.nearest(images + change * each(grown, points), images, grown), grown
+        self._keep(best, distances)
+        return points, radii + to_go.nan_to_num(math.inf)
+
+    def _keep(self, points: Tensor, distances: Tensor) -> None:
         least, row = distances.min(0)
         if least < self.distance:
-            self.point = best[row][None]
+            self.point = points[row][None]
             self.rival = int(self.network(self.point.clone()).argmax())
             self.distance = float(self.norm.measure(self.point.cpu().double() - self.image.cpu().double()))

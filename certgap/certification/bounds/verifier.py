@@ -25,8 +25,8 @@ RIVALS, ROOT_STEPS = 16, 20
 FIRST_DOMAINS = 1000
 #: That tightening is repeated while each round closes this share of the distance to a proof.
 LEAST_GAIN = 0.08
-#: Every so many batches, the minimisers start a descent of so many steps, the first of this share of the radius.
-DESCENT_EVERY, DESCENT_STEPS, DESCENT_STEP = 16, 12, 0.2
+#: Every so many batches, the minimisers start a descent of so many steps.
+DESCENT_EVERY, DESCENT_STEPS = 16, 12
 
 
 class _Root(NamedTuple):
@@ -96,7 +96,7 @@ class Verifier:
             if now or next(self._batches) % DESCENT_EVERY == 0:
                 points = self.found.image + changes.reshape(-1, *self.image.shape[1:]).to(self.found.image)
                 targets = rival.to(points.device).expand(len(points))
-                self.found.descend(points, targets, radius, radius, DESCENT_STEPS, DESCENT_STEP)
+                self.found.descend(points, targets, radius, radius, DESCENT_STEPS)
             return self.found.distance <= radius
 
         # The tightening below holds for this margin alone, and so must not reach the network that the others share.
