@@ -53,8 +53,9 @@ def _plan(graph: Graph, start: int) -> _Plan:
             wide = window and math.prod(window.size) >= WIDEST_PATCH * node.shape[1:].numel()
             if wide or (position and not _window_before(node, window)):
                 window, most = None, max(most, node.shape.numel())
-            if window and isinstance(conv := node.operation, Conv):  # the taps of `Patches.pull`
-                most = max(most, math.prod(window.size) * conv.groups * conv.weight[0].numel())
+            if isinstance(conv := node.operation, Conv):  # a product for each tap
+                pixels = math.prod(window.size if window else node.shape[1:])
+                most = max(most, pixels * conv.groups * conv.weight[0].numel() // 2)
             windows[position], before = window, _window_before(node, window)
             for source in node.inputs:
                 asked[source] = before and before.union(asked.get(source, before))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from certgap import progress
 from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Guarantee, Job
 from certgap.certification.bounds.crown import crown_margins
 from certgap.certification.bounds.graph import Graph
@@ -98,12 +99,15 @@ class BoundedModel(CertifiedModel):
 
     @torch.no_grad()
     def certify(self, images: Tensor, seed: int) -> Certificates:
-        parts = images.to(self.prover).split(self.chunk)
-        classes = torch.cat([self.exact(part.double()).argmax(1) for part in parts])
-        if not len(self.asked):
-            return self.verify(images, classes, 1, seed)
-        radius = self._each_chunk(self._decide, images, classes)
-        return Certificates(self.confirm(images, classes, 1, seed).prediction, radius, radius >= self.ceiling)
+        found = []
+        for number, points in enumerate(parts := images.to(self.prover).double().split(self.chunk)):
+            logits = self._logits(points)
+            margin = against_rival(logits, classes := logits.argmax(1))
+            with progress.part(number / len(parts), (number + 1) / len(parts)):
+                radius = (self._decide if len(self.asked) else self._search)(points, classes, margin)
+            found.append((classes.where((margin if len(self.asked) else radius) > 0, ABSTAIN), radius))
+        prediction, radius = (torch.cat(column).cpu() for column in zip(*found, strict=True))
+        return Certificates(prediction, radius, radius >= self.ceiling)
 
     def confirm(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
         """One pass in float64, in which the class must beat every other."""
@@ -111,7 +115,8 @@ class BoundedModel(CertifiedModel):
         return Certificates(classes.cpu().where(leads, ABSTAIN), 0 * leads.double(), torch.zeros_like(leads))
 
     def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
-        radius = self._each_chunk(self._search, points, classes)
+        with progress.part(0, 0):  # this is a part of an attack's step
+            radius = self._each_chunk(lambda *part: self._search(*part, self._margin(*part)), points, classes)
         return Certificates(torch.where(radius > 0, classes.cpu(), ABSTAIN), radius, radius >= self.ceiling)
 
     @torch.no_grad()
@@ -119,10 +124,13 @@ class BoundedModel(CertifiedModel):
         parts = points.to(self.prover).double().split(self.chunk), classes.to(self.prover).split(self.chunk)
         return torch.cat(list(map(work, *parts))).cpu()
 
-    def _margin(self, points: Tensor, classes: Tensor) -> Tensor:
+    def _logits(self, points: Tensor) -> Tensor:
         logits = self.exact(points.clone())
         check_finite(logits.isfinite().all())
-        return against_rival(logits, classes)
+        return logits
+
+    def _margin(self, points: Tensor, classes: Tensor) -> Tensor:
+        return against_rival(self._logits(points), classes)
 
     def _bound(self, method: Margins, dtype: torch.dtype, points: Tensor, classes: Tensor) -> MarginAt:
         def least_margin(rows: Tensor, trial: Tensor) -> Tensor:
@@ -131,17 +139,16 @@ class BoundedModel(CertifiedModel):
 
         return least_margin
 
-    def _decide(self, points: Tensor, classes: Tensor) -> Tensor:
+    def _decide(self, points: Tensor, classes: Tensor, margin: Tensor) -> Tensor:
         """The largest asked radius that is proved, or 0. CROWN sees only what the intervals leave open."""
-        margin = self._margin(points, classes)
         radii = torch.zeros_like(margin)
         for method in (interval_margins, crown_margins)[: 1 + self.crown]:
             radii = among(self.asked, self._bound(method, torch.float64, points, classes), radii, margin)
         return radii
 
-    def _search(self, points: Tensor, classes: Tensor) -> Tensor:
+    def _search(self, points: Tensor, classes: Tensor, margin: Tensor) -> Tensor:
         """The largest radius that is proved."""
-        margin, by = self._margin(points, classes), by_grid if len(points) <= self._few else by_regula_falsi
+        by = by_grid if len(points) <= self._few else by_regula_falsi
 
         def search(method: Margins, dtype: torch.dtype, known: Tensor, margin: Tensor) -> Tensor:
             return by(self._bound(method, dtype, points, classes), known, margin, self.ceiling)

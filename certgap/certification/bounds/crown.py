@@ -5,6 +5,7 @@ from below by a linear function of the image, whose least value on the ball with
 """
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ class Relaxation:
 
     def __init__(self, graph: Graph, images: Tensor, radii: Tensor, norm: Norm) -> None:
         self.graph, self.images, self.radii, self.norm = graph, images, radii, norm
-        self.room = room(images, radii)
+        self.room = down, up = room(images, radii)
+        self._box = images + (down + up) / 2, (up - down) / 2
         #: By the position of each activation: the bounds on its input, and its lines between them.
         self.bounds: dict[int, tuple[Tensor, Tensor]] = {}
         self.lines: dict[int, Lines] = {}
@@ -47,6 +49,9 @@ class Relaxation:
     def least(self, function: Substituted) -> Tensor:
         """A lower bound on each linear function of the image."""
         rows, layout, constant = function
+        if self.norm.order == math.inf:  # the same, in fewer passes over the rows
+            centre, width = map(layout.take, self._box)
+            return constant + dots(rows, centre) - dots(rows.abs(), width)
         reach = self.norm.lowest(rows, *map(layout.take, self.room), self.radii[layout.owners])[0]
         return constant + dots(rows, layout.take(self.images)) + reach
 
@@ -65,20 +70,27 @@ class Relaxation:
             rectifies = isinstance(activation, Relu)
             open_ = (highs > 0) & (lows < (highs if pooled else 0)) if rectifies else highs > lows
             owners, neurons = open_.nonzero(as_tuple=True)
-            if is_accelerator(lower.device):  # where one pass for both sides costs less than a wait and two
+            if rectifies and not pooled and not is_accelerator(lower.device):
+                # Only the sign at the image can be proved, and then the other side is not needed.
+                signs = self._clean[source].flatten(1)[owners, neurons].sign().add_(0.5).sign_()
+                unsettled = self._narrow(source, lows, highs, owners, neurons, signs) < 0
+                self._narrow(source, lows, highs, owners[unsettled], neurons[unsettled], -signs[unsettled])
+            else:  # on a GPU, one pass for both sides costs less than a wait and two
                 signs = torch.cat([lower.new_ones(len(owners)), lower.new_full((len(owners),), -1)])
-                below, above = self._lower(source, owners.repeat(2), neurons.repeat(2), signs).view(2, -1)
-                highs[owners, neurons] = torch.minimum(highs[owners, neurons], -above)
-            else:
-                above = self._lower(source, owners, neurons, lower.new_full((len(owners),), -1))
-                highs[owners, neurons] = torch.minimum(highs[owners, neurons], -above)
-                if rectifies:
-                    alive = highs[owners, neurons] > 0
-                    owners, neurons = owners[alive], neurons[alive]
-                below = self._lower(source, owners, neurons, lower.new_ones(len(owners)))
-            lows[owners, neurons] = torch.maximum(lows[owners, neurons], below)
+                self._narrow(source, lows, highs, owners.repeat(2), neurons.repeat(2), signs)
         self.bounds[position], self.lines[position] = (lower, upper), activation.lines(lower, upper)
         return lower, upper
+
+    @cached_property
+    def _clean(self) -> list[Tensor]:
+        return self.graph.values(self.images)
+
+    def _narrow(self, node: int, lows: Tensor, highs: Tensor, owners: Tensor, neurons: Tensor, signs: Tensor) -> Tensor:
+        """Raise `lows` where the sign is 1, and lower `highs` where it is −1. Gives the bounds on `sign · neuron`."""
+        bounds, places = self._lower(node, owners, neurons, signs), owners * lows.shape[1] + neurons
+        lows.view(-1).scatter_reduce_(0, places, bounds.where(signs > 0, -math.inf), "amax")
+        highs.view(-1).scatter_reduce_(0, places, (-bounds).where(signs < 0, math.inf), "amin")
+        return bounds
 
     def _lower(self, node: int, owners: Tensor, neurons: Tensor, signs: Tensor, less: Tensor | None = None) -> Tensor:
         """For each owner image, a lower bound on `sign · output[neuron] − output[less]` of this node."""
