@@ -126,7 +126,7 @@ class L2(Norm):
     def lowest(self, rows: Tensor, down: Tensor, up: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
         """For any t > 0, `δ = clip(−t · row)` minimises the Lagrangian `row · δ + (‖δ‖² − radius²) / 2t` in the box.
 
-        The best t puts δ on the sphere. The first one tried gives at least the ball's own bound, and each next one more.
+        The best t puts δ on the sphere. The first one tried gives at least the ball's bound, and each next one more.
         """
         wanted, tiny = radii.square(), torch.finfo(rows.dtype).tiny
         stretch = radii / norms(rows).clamp_min(tiny**0.25)

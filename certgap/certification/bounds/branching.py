@@ -27,9 +27,8 @@ class Tree:
 
     def __init__(self, network: Reduced, root: Solution) -> None:
         self.network = network
-        self.open = [
-            self._children(root._replace(problems=root.problems._replace(pace=torch.ones_like(root.problems.pace))))
-        ]
+        self.open = [self._children(root)]
+        self.open[0].pace.fill_(1)
 
     def grow(self, budget: Budget, refutes: Callable[[Tensor], bool]) -> bool:
         """Go on until the margin is proved, which gives True, or the budget or the memory runs out.

@@ -18,7 +18,8 @@ def tighten(network: Reduced, root: Solution, budget: Budget, constrained: bool)
     """Narrow the network's bounds in place, layer by layer, on as many neurons as the budget allows.
 
     If `constrained`, the root has one margin, and the bounds need hold only where that is not positive (Kotha et al.,
-    2023, https://arxiv.org/abs/2302.01404). They then serve for no other margin, and may cross if there is no such point.
+    2023, https://arxiv.org/abs/2302.01404). They then serve for no other margin, and may cross if it is positive
+    everywhere.
     """
     costs = root.costs(network).amax(1)
     if not constrained:  # the first layer's bounds are exact

@@ -53,7 +53,7 @@ class Verifier:
     _batches: "count[int]" = field(default_factory=count)
 
     def proves(self, radius: float, budget: Budget) -> bool:
-        """Whether the label leads everywhere within the radius. False says nothing, unless `found` has a point there."""
+        """Whether the label is proved to lead everywhere within the radius. Counterexamples go to `found`."""
         crown = Relaxation(self.graph, self.image, self.image.new_tensor([radius]), self.norm)
         margins = crown.margins(self.label)[0].nan_to_num(-torch.inf).index_fill(0, self.label, 1.0)
         rivals = margins.argsort(stable=True)[: int((margins <= 0).sum())]
