@@ -48,7 +48,10 @@ def _dispatch(arguments: list[str]) -> None:
     else:
         from certgap.reporting import export, load_run, write_report
 
+        if lone := [group[0] for group in options.name if len(group) < 2]:
+            raise InputError(f"--name {lone[0]} must be followed by its runs")
         runs = [load_run(path) for path in options.runs]
+        runs += [load_run(path, name) for name, *paths in options.name for path in paths]
         print(f"Report: {write_report(runs, options.output)}")
         if options.export:
             print(f"Tables, figures and logs: {export(runs, options.export)}")
@@ -78,8 +81,16 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output_dir", type=Path, default=Path("runs/demo"), help="default: %(default)s")
     for name, summary in LIGHTNING_COMMANDS.items():
         commands.add_parser(name, help=summary)
-    report = commands.add_parser("report", help="write one HTML page about runs and published logs")
-    report.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a certification log")
+    report = commands.add_parser("report", help="write one HTML page about a run, or a study of runs and logs")
+    report.add_argument("runs", nargs="*", type=Path, metavar="RUN", help="a run folder, or a certification log")
+    report.add_argument(
+        "--name",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "RUN"),
+        help="further runs, under a name of your own; give it once for each name",
+    )
     report.add_argument("--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: %(default)s")
-    report.add_argument("--export", type=Path, metavar="DIR", help="also write tables, PDF figures and TSV logs here")
+    report.add_argument("--export", type=Path, metavar="DIR", help="also write tables, figures, records and logs here")
     return parser

@@ -1,5 +1,6 @@
 """`certgap demo`: train, certify and attack a small model, with nothing to download."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from certgap.attacks import CAA, Attack, CAAPlus
 from certgap.callbacks import CertifyAttackCallback
 from certgap.cli.lightning import quieten_lightning
 from certgap.datamodules import DigitsDataModule
+from certgap.evaluation.tested import Tested
 from certgap.lightning_modules import GaussianNoiseModule
 from certgap.networks import Network
 from certgap.runs.folder import RunFolder
+from certgap.runs.redaction import command_line
 
 
 def demo(output_dir: Path) -> None:
@@ -28,12 +31,15 @@ def demo(output_dir: Path) -> None:
     data = DigitsDataModule(batch_size=64, validation_size=100)
     model = GaussianNoiseModule(Network("lenet5"), sigma=0.5, optimizer=partial(torch.optim.AdamW, lr=5e-3))
     attacks: dict[str, Attack] = {"caa_plus": CAAPlus(), "caa": CAA(min_step=10 / 255, max_step=1.0, draws=500)}
+    callback = CertifyAttackCallback(images=30, attacks=attacks, output_dir=folder.path)
+    command = command_line(["certgap", "demo", "--output_dir", str(output_dir)])
+    callback.settings = replace(callback.settings, tested=Tested(command=command))
     trainer = Trainer(
         devices=1,
         max_epochs=20,
         check_val_every_n_epoch=20,
         logger=TensorBoardLogger(folder.path, name="tensorboard"),
-        callbacks=[CertifyAttackCallback(images=30, attacks=attacks, output_dir=folder.path)],
+        callbacks=[callback],
         enable_checkpointing=False,
         enable_model_summary=False,
     )

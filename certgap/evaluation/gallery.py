@@ -1,7 +1,8 @@
-"""The examples with the smallest gaps beside their clean images, so that a report needs no data set."""
+"""The most fragile images beside their closest examples, so that a report needs no data set."""
 
 import io
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ SIZE = 8
 
 @dataclass(frozen=True)
 class Exhibit:
-    """A clean image and its closest example, each shaped (channels, height, width)."""
+    """A clean image and its closest example, each shaped (channels, height, width). Without one, the two are equal."""
 
     index: int
     clean: np.ndarray
@@ -26,22 +27,34 @@ class Exhibit:
         return [self.clean, 0.5 + change / max(2 * np.abs(change).max(), 1e-12), self.example]
 
 
-def write_gallery(folder: RunFolder, records: Iterable[Record], read: Callable[[Sequence[int]], np.ndarray]) -> None:
-    """Store the gallery, if there are confirmed examples and they are pictures."""
-    gaps = [((found[1].distance or 0) - r.radius, r.index, found[0]) for r in records if (found := r.closest())]
-    if not (chosen := sorted(gaps)[:SIZE]):
-        return
-    indices = [index for _, index, _ in chosen]
-    clean = read(indices)
+def most_fragile(records: Sequence[Record]) -> list[Record]:
+    """Misclassified images, then abstentions, then those with the closest examples, then the smallest certificates.
+
+    The first two kinds take at most half of the places that the others could fill.
+    """
+
+    def nearness(record: Record) -> tuple[float, float]:
+        return (found[1].distance or 0.0 if (found := record.closest()) else math.inf), record.radius
+
+    missed = sorted((record for record in records if not record.correct), key=lambda r: r.prediction is None)
+    certified = sorted((record for record in records if record.correct), key=nearness)
+    return (missed[: max(SIZE // 2, SIZE - len(certified))] + certified)[:SIZE]
+
+
+def write_gallery(folder: RunFolder, records: Sequence[Record], read: Callable[[Sequence[int]], np.ndarray]) -> None:
+    """Store the most fragile images, if they are pictures."""
+    chosen = most_fragile(records)
+    clean = read(indices := [record.index for record in chosen])
     if clean.ndim == 4 and clean.shape[1] in (1, 3):
-        examples = np.array([folder.example(attack, index) for _, index, attack in chosen])
+        stored = (folder.example(found[0], r.index) if (found := r.closest()) else None for r in chosen)
+        examples = np.array([image if found is None else found for image, found in zip(clean, stored, strict=True)])
         np.savez_compressed(content := io.BytesIO(), index=indices, clean=clean, example=examples)
         with folder.writing():
             write_whole(folder.path / GALLERY, content.getvalue())
 
 
 def read_gallery(folder: RunFolder) -> list[Exhibit] | None:
-    """The gallery, smallest gap first. None if its file is damaged."""
+    """The gallery, most fragile first. None if its file is damaged."""
     if not (path := folder.path / GALLERY).exists():
         return []
     try:

@@ -93,3 +93,21 @@ def certified_accuracy(radius: Floats, correct: Flags, at: float) -> float:
 def accuracy_under_attack(distance: Floats, wrong: Flags, at: float) -> float:
     """An upper bound on it: only a wrong prediction or a confirmed example counts against it, not an abstention."""
     return mean(~wrong & (distance > at))
+
+
+def outcomes(radius: Floats, correct: Flags, distance: Floats, wrong: Flags, at: float) -> tuple[int, int, int]:
+    """The numbers of images that are proved safe, broken and unknown at a radius. Each image is one of the three.
+
+    An image whose example contradicts its certificate is broken. An abstention is unknown.
+    """
+    broken = wrong | (distance <= at)
+    safe = correct & (radius >= at) & ~broken
+    return count(safe), count(broken), count(~safe & ~broken)
+
+
+def vote_share_at_least(shares: Floats, correct: Flags, at: float) -> float:
+    """The share of images that are certified with their label, and give it at least the share `at` of their votes.
+
+    Sun et al. (https://arxiv.org/abs/2410.06895) propose this distribution in place of ACR.
+    """
+    return mean(correct & (shares >= at))

@@ -1,7 +1,7 @@
 """From records to every metric of a run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,16 @@ from certgap.evaluation import measures
 from certgap.evaluation.measures import Flags, Floats
 from certgap.evaluation.radii import Scale
 from certgap.evaluation.records import Record
+
+#: An accuracy is near chance if it is less than this above it, on at least so many images.
+NEAR_CHANCE, FEWEST_FOR_CHANCE = 0.1, 10
+#: Noise is named as the cause of a low accuracy if it costs at least this share of the images, and so many of them.
+LOST_TO_NOISE, FEWEST_LOST = 0.25, 3
+
+
+def attack_names(records: Sequence[Record], attacks: Iterable[str]) -> list[str]:
+    """The attacks of a run's settings, and then the name under which its certifier records examples, if it does."""
+    return list(dict.fromkeys([*attacks, *(name for record in records for name in record.attacks)]))
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,11 @@ class Columns:
             least=np.min([np.full(len(records), math.inf), *distances.values()], axis=0),
         )
 
+    @property
+    def reaches(self) -> tuple[float, float]:
+        """The largest certificate of a label, and the largest of the images' least distances; 0 if there is none."""
+        return self.radius[self.correct].max(initial=0), self.least[np.isfinite(self.least)].max(initial=0)
+
 
 class Term:
     """A metric before it is worked out: its measure, the columns that it reads, and its settings.
@@ -69,9 +84,10 @@ def summarise(records: Sequence[Record], attacks: Sequence[str], scale: Scale | 
 
 def terms(records: Sequence[Record], attacks: Sequence[str], scale: Scale) -> dict[str, Any]:
     """The tree of the summary, with a `Term` for each metric, or None where the records cannot tell it."""
+    attacks = attack_names(records, attacks)
     columns = Columns.of(records, attacks)
     radius, correct, least = columns.radius, columns.correct, columns.least
-    radii = scale.radii(radius[correct].max(initial=0), least[np.isfinite(least)].max(initial=0))
+    radii = scale.radii(*columns.reaches)
     tried = {name: np.array([name in record.attacks for record in records], bool) for name in attacks}
 
     def searched(**metrics: Term) -> dict[str, Term | None]:
@@ -120,6 +136,9 @@ def terms(records: Sequence[Record], attacks: Sequence[str], scale: Scale) -> di
         "attacked": Term(measures.count, np.any([np.zeros_like(correct), *tried.values()], axis=0)),
         "attacks": {name: of_attack(name) for name in attacks},
     }
+    if all(record.plain_prediction is not None for record in records):
+        plain = np.array([record.plain_prediction == record.label for record in records], bool)
+        metrics["plain_accuracy"] = Term(measures.share, plain)
     if attacks:
         metrics["all_attacks"] = of_distances(least)
         metrics["accuracy_under_attack"] = {
@@ -143,9 +162,24 @@ def alerts(metrics: dict[str, Any], classes: int | None, error: float | None) ->
             f"Alarm: {alarms} of {metrics['attacked']} images have a confirmed example inside their certificate. "
             f"{meaning}"
         )
-    if classes and metrics["images"] >= 10 and metrics["accuracy"] < 1 / classes + 0.1:
-        found.append(
-            f"Accuracy is {metrics['accuracy']:.1%}, near chance: the weights, normalisation, preset, σ or labels "
-            "probably do not match."
-        )
-    return found
+    return found + _low_accuracy(metrics["accuracy"], metrics.get("plain_accuracy"), metrics["images"], classes)
+
+
+def _low_accuracy(accuracy: float, plain: float | None, images: int, classes: int | None) -> list[str]:
+    """Its likely cause. A network that was trained on noise may do badly without it, which is no fault."""
+    if classes and images >= FEWEST_FOR_CHANCE and max(accuracy, plain or 0) < 1 / classes + NEAR_CHANCE:
+        if plain is None:
+            return [
+                f"Accuracy is {accuracy:.1%}, near chance: the weights, normalisation, preset, σ or labels "
+                "probably do not match."
+            ]
+        return [
+            f"Plain accuracy, on the images as they are, is {plain:.1%}, near chance. Check the preprocessing "
+            "(normalisation, preset, size and channels), the weights and the order of the labels."
+        ]
+    if plain is not None and round((plain - accuracy) * images) >= max(LOST_TO_NOISE * images, FEWEST_LOST):
+        return [
+            f"Accuracy is {accuracy:.1%} under noise and {plain:.1%} without, so the noise is the cause. Put a "
+            "denoiser in front of the network (Denoised, in docs/pretrained.md), train it on this noise, or lower σ."
+        ]
+    return []

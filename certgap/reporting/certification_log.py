@@ -10,20 +10,26 @@ from certgap.evaluation.records import Record
 from certgap.tabular import Row, read_table
 
 COLUMNS = ("idx", "label", "predict", "radius")
+#: The norm of a log that names none.
+USUAL_NORM = "L2"
 _FLAGS = {"true": 1.0, "false": 0.0}
 
 
-def format_log(records: Iterable[Record]) -> str:
-    """Records as a log. Radii keep every digit, since rounding one up would overstate it."""
-    lines: list[tuple[str, ...]] = [(*COLUMNS, "correct", "time")]
+def format_log(records: Iterable[Record], norm: str = USUAL_NORM) -> str:
+    """Records as a log. Radii keep every digit, since rounding one up would overstate it.
+
+    Any norm but L2 is named in a further column.
+    """
+    named = {} if norm == USUAL_NORM else {"norm": norm.replace("∞", "inf")}
+    lines: list[tuple[str, ...]] = [(*COLUMNS, "correct", "time", *named)]
     for r in records:
         values = (r.index, r.label, -1 if r.prediction is None else r.prediction, r.radius, int(r.correct), r.seconds)
-        lines.append(tuple(map(str, values)))
+        lines.append((*map(str, values), *named.values()))
     return "".join("\t".join(line) + "\n" for line in lines)
 
 
-def read_log(path: Path) -> list[Record]:
-    """The records of a log, by rising index."""
+def read_log(path: Path) -> tuple[list[Record], str]:
+    """The records of a log, by rising index, and the name of its norm."""
     rows = read_table(path, COLUMNS)
     if not rows:
         raise InputError(f"{path} has a header, but no rows")
@@ -38,7 +44,10 @@ def read_log(path: Path) -> list[Record]:
         except ValueError as error:
             raise InputError(f"{path}, line {row.line}: {error}") from error
         records[record.index] = record
-    return [records[index] for index in sorted(records)]
+    norms = {row.cells.get("norm", USUAL_NORM).upper().replace("INF", "∞") for row in rows}
+    if len(norms) > 1 or not re.fullmatch(r"L(∞|\d+(\.\d+)?)", min(norms)):
+        raise InputError(f"{path} must name one norm in every row, such as L2 or Linf, not {sorted(norms)[:3]}")
+    return [records[index] for index in sorted(records)], min(norms)
 
 
 def _record(row: Row, decimal_comma: bool) -> Record:

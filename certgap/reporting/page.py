@@ -1,80 +1,68 @@
 """The report: one HTML file that needs no network and no script."""
 
 import base64
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
 from certgap.errors import InputError
-from certgap.reporting.figures import attack_plots, gap_plot
-from certgap.reporting.runs import Run, comparison_notices, distinctly_named
-from certgap.reporting.tables import certification_table, run_tables, show_length
+from certgap.reporting import provenance, sections
+from certgap.reporting.fragile import fragile_images, fragile_note
+from certgap.reporting.runs import Run
+from certgap.reporting.study import Study
+from certgap.reporting.tables import Table
 from certgap.runs.folder import local_path, write_whole
+
+#: A study of more runs leaves each one's own figures to its own report and to the export.
+ILLUSTRATED_RUNS = 3
+#: The widths, in digits, below which a table's rows become cards, so that no column is ever cut off.
+WIDTHS = range(30, 165, 5)
+#: A first column wraps down to so many digits, and a cell's padding takes so many.
+NAME_WIDTH, PADDING = 14, 1.6
 
 
 def write_report(runs: Sequence[Run], output: str | Path) -> Path:
-    """Write one page about the runs, side by side. Returns its path."""
-    output, runs = local_path("the report's file", output), distinctly_named(list(runs))
+    """Write one page about a run, or about a study of several. Returns its path."""
+    output, study = local_path("the report's file", output), Study.of(runs)
     if output.suffix.lower() not in (".html", ".htm"):  # which also keeps a slip from overwriting a log or records
         raise InputError(f"the report is an HTML file, so its name must end in .html, unlike {output}")
     templates = Environment(loader=PackageLoader("certgap.reporting", "."), autoescape=True, undefined=StrictUndefined)
     templates.filters["data_uri"] = lambda content, kind: (
         f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
     )
-    templates.filters["show_length"] = show_length
+    templates.filters["width"] = _width
+    compared = sections.comparison(study).values() if len(study.runs) > 1 else ()
     page = templates.get_template("report.html.jinja").render(
-        notices=comparison_notices(runs),
-        gap=gap_plot(runs, "svg"),
-        certificates=certification_table(runs),
-        sections=[
-            {
-                "run": run,
-                "tables": run_tables(run),
-                "plots": attack_plots(run, "svg"),
-                "confirmed": np.isfinite(run.columns.least).any(),
-                "gallery": _gallery(run),
-                "settings": _flatten(
-                    {key: run.manifest.get(key, {}) for key in ("tested", "settings", "environments")}
-                ),
-            }
-            for run in runs
-        ],
+        study=study,
+        comparison=[*(section for part in compared for section in part), sections.overview(study)] if compared else [],
+        parts=list(map(_part, study.runs)),
+        illustrated=len(study.runs) <= ILLUSTRATED_RUNS,
+        widths=WIDTHS,
     )
     output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, page.encode(errors="replace"))
     return output
 
 
-def _gallery(run: Run) -> list[dict[str, Any]]:
-    records = {record.index: record for record in run.records}
-    return [
-        {"record": record, "attack": closest[0], "example": closest[1], "panels": list(map(_png, exhibit.panels()))}
-        for exhibit in run.gallery
-        if (closest := (record := records[exhibit.index]).closest())
-    ]
+def _part(run: Run) -> dict[str, Any]:
+    fragile = fragile_images(run)
+    return {
+        "run": run,
+        "answer": sections.answer(run),
+        "tested": provenance.tested(run),
+        "fragile": fragile,
+        "fragile_note": fragile_note(run, fragile),
+        "details": sections.details(run),
+        "settings": provenance.settings(run),
+    }
 
 
-def _png(panel: np.ndarray) -> bytes:
-    pixels = (255 * panel.clip(0, 1)).round().astype(np.uint8).transpose(1, 2, 0)
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    image.thumbnail((160, 160))
-    image.save(content := io.BytesIO(), "png")
-    return content.getvalue()
-
-
-def _flatten(manifest: dict[str, Any]) -> list[tuple[str, str]]:
-    """One line for each thing that is known of the test, and each setting, attack and environment."""
-
-    def text(value: Any) -> str:
-        return ", ".join(f"{k}: {text(v)}" for k, v in value.items()) if isinstance(value, dict) else str(value)
-
-    known = manifest["tested"] | manifest["settings"]
-    settings = {name: value for name, value in known.items() if value is not None}
-    attacks = [(f"attack {name}", values) for name, values in settings.pop("attacks", {}).items()]
-    environments = [("ran with", environment) for environment in manifest["environments"]]
-    return [(name, text(value)) for name, value in (*settings.items(), *attacks, *environments)]
+def _width(table: Table) -> int:
+    """The first of `WIDTHS` that holds the table, whose header wraps between words."""
+    needed = min(NAME_WIDTH, max(len(row[0]) for row in (*table.rows, ["radius"]))) + PADDING
+    for header, *cells in list(zip(table.header, *table.rows, strict=True))[1:]:
+        lines = [line.partition(" ")[0] if line[:1] == "[" else line for cell in cells for line in cell.split("\n")]
+        needed += max(1.15 * max(map(len, header.split()), default=0), *map(len, lines), 0) + PADDING
+    return next((width for width in WIDTHS if width >= needed), WIDTHS[-1])

@@ -1,17 +1,21 @@
 """A run folder or a published log, ready to be shown."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from certgap.errors import InputError
+from certgap.evaluation import measures
 from certgap.evaluation.gallery import Exhibit, read_gallery
 from certgap.evaluation.radii import Scale
 from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
-from certgap.evaluation.summary import Columns, alerts, summarise
-from certgap.reporting.certification_log import read_log
+from certgap.evaluation.summary import Columns, alerts, attack_names, summarise
+from certgap.reporting.certification_log import USUAL_NORM, read_log
 from certgap.runs.folder import DISCREDITED, GALLERY, MANIFEST, RECORDS, SUMMARY
 
 
@@ -25,6 +29,11 @@ class Run:
     manifest: dict[str, Any] = field(default_factory=dict)
     complete: bool = True
     gallery: list[Exhibit] = field(default_factory=list)
+    #: The user's name for it, which several runs may share.
+    label: str | None = None
+    #: The runs that it was merged from, if any.
+    parts: tuple["Run", ...] = ()
+    log_norm: str = USUAL_NORM
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -35,8 +44,12 @@ class Run:
         return self.settings.get("certifier", {})
 
     @property
+    def tested(self) -> dict[str, Any]:
+        return self.manifest.get("tested", {})
+
+    @cached_property
     def attacks(self) -> list[str]:
-        return list(self.settings.get("attacks", ()))
+        return attack_names(self.records, self.settings.get("attacks", ()))
 
     @property
     def stated(self) -> dict[str, Any]:
@@ -44,8 +57,21 @@ class Run:
         return self.manifest.get("guarantee", {})
 
     @property
+    def noisy(self) -> bool:
+        return bool(self.stated.get("noisy"))
+
+    @property
+    def sigma(self) -> float | None:
+        return self.certifier.get("sigma") if self.noisy else None
+
+    @property
+    def ceiling(self) -> float | None:
+        """The largest radius that can be certified, where that limits the results."""
+        return self.manifest.get("ceiling") if self.noisy or self.columns.at_ceiling.any() else None
+
+    @property
     def scale(self) -> Scale:
-        return Scale.of(self.manifest) if self.manifest else Scale()
+        return Scale.of(self.manifest) if self.manifest else Scale(self.log_norm)
 
     @property
     def norm(self) -> str:
@@ -59,6 +85,24 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """As in `summary.json`, by the same code. A log does not say which radii were at the ceiling."""
         return summarise(self.records, self.attacks, self.scale) | ({} if self.manifest else {"at_ceiling": None})
+
+    @cached_property
+    def vote_shares(self) -> np.ndarray | None:
+        """The chosen class's share of each image's votes. With `radii` the votes stop early, which biases it."""
+        counts = [record.votes[0] for record in self.records if record.votes]
+        if self.scale.asked or not self.noisy or len(counts) < len(self.records) or "samples" not in self.certifier:
+            return None
+        return np.array(counts) / self.certifier["samples"]
+
+    def vote_share_at_least(self, at: float) -> float:
+        """NaN if the shares are not known."""
+        shares = self.vote_shares
+        return np.nan if shares is None else measures.vote_share_at_least(shares, self.columns.correct, at)
+
+    def outcomes(self, at: float) -> tuple[int, int, int]:
+        """The numbers of images that are proved safe, broken and unknown at a radius."""
+        columns = self.columns
+        return measures.outcomes(columns.radius, columns.correct, columns.least, columns.wrong, at)
 
     @property
     def alerts(self) -> list[str]:
@@ -82,12 +126,13 @@ class Run:
     def guarantee(self) -> str:
         """What the numbers promise, in one sentence."""
         if not self.manifest:
-            return "A published log does not record its σ, draws or confidence: its radii hold as its authors state."
+            assumed = " It names no norm, and is read as L2." * (self.norm == USUAL_NORM)
+            return f"A log does not record how it was certified: its radii hold as its authors state.{assumed}"
         error = self.stated["error"]
         claim = (
             f"For each image, no change of the image within its {self.norm} radius alters {self.stated['subject']}'s "
-            "prediction, and each confirmed example does alter it"
-        )
+            "prediction"
+        ) + ", and each confirmed example does alter it" * bool(self.attacks)
         if error is None:
             return f"{claim}; the certifier does not state its chance of error."
         return (
@@ -99,11 +144,15 @@ class Run:
         return names[label] if label is not None and label < len(names) else str(label)
 
 
-def load_run(path: str | Path) -> Run:
-    """Open a run folder, finished or not, or a certification log."""
+def load_run(path: str | Path, name: str | None = None) -> Run:
+    """Open a run folder, finished or not, or a certification log. In a study, `name` stands for it."""
     path = Path(path).expanduser()
+    if name is not None and not name.strip():
+        raise InputError(f"the name for {path} is empty")
     if not path.is_dir():
-        return Run(path.stem, path, read_log(path))
+        records, norm = read_log(path)
+        # The end of `sigma_0.25` is no extension.
+        return Run(re.sub(r"(?<=.)\.[A-Za-z]+$", "", path.name), path, records, label=name, log_norm=norm)
     folder = RecordFolder(path)
     if (manifest := folder.read_manifest()) is None:
         inside = "".join(f"; try {found.parent}" for found in sorted(path.glob(f"*/{MANIFEST}"))[:1])
@@ -117,44 +166,11 @@ def load_run(path: str | Path) -> Run:
     asked = Scale.of(manifest).asked
     whole = {k: v for k, v in settings["attacks"].items() if not any(r.lacks(k, asked) for r in records)}
     manifest["unfinished_attacks"], settings["attacks"] = sorted(settings["attacks"].keys() - whole.keys()), whole
+    if left_out := manifest["unfinished_attacks"]:
+        records = [replace(r, attacks={k: v for k, v in r.attacks.items() if k not in left_out}) for r in records]
     complete = (path / SUMMARY).exists() and len(records) == settings["images"]
-    complete = complete and not manifest["unfinished_attacks"]
+    complete = complete and not left_out
     if (gallery := read_gallery(folder) if complete else []) is None:
         note = f"{path / GALLERY} is damaged, so the gallery is left out: run the same test again to rebuild it."
         manifest["notes"] = [*manifest.get("notes", []), note]
-    return Run(path.resolve().name, path, records, manifest, complete, gallery or [])
-
-
-def distinctly_named(runs: list[Run]) -> list[Run]:
-    """The runs, with a number added to any name that an earlier one has."""
-    named: dict[str, Run] = {}
-    for run in runs:
-        name, copy = run.name, 1
-        while name.casefold() in named:
-            name = f"{run.name} ({(copy := copy + 1)})"
-        named[name.casefold()] = run if name == run.name else replace(run, name=name)
-    return list(named.values())
-
-
-def comparison_notices(runs: list[Run]) -> list[str]:
-    """The ways in which the runs' numbers are not comparable."""
-    own = [run for run in runs if run.manifest]
-
-    def method(run: Run) -> str:
-        """The certifier, but for the model's σ, the norm, which has its own notice, and what only changes speed."""
-        shown = {k: v for k, v in run.certifier.items() if k not in ("class", "sigma", "norm", "precision")}
-        return ", ".join([run.certifier["class"], *(f"{key} = {value}" for key, value in shown.items())])
-
-    notices = []
-    positions = {tuple((record.index, record.label) for record in run.records) for run in runs}
-    if len(positions) > 1 or len({run.settings["images_sha256"] for run in own}) > 1:
-        counts = "; ".join(f"{run.name}: {len(run.records):,}" for run in runs)
-        notices.append(f"The runs are on different images ({counts}).")
-    for what, value, among in (("norms", lambda run: run.norm, runs), ("bounds or draws", method, own)):
-        if len(set(map(value, among))) > 1:
-            notices.append(f"The runs use different {what} ({'; '.join(f'{r.name}: {value(r)}' for r in among)}).")
-    if own and len(own) < len(runs):
-        notices.append(
-            "A published log does not record its bound or draws. Most use the cohen bound, n = 100,000, α = 0.001."
-        )
-    return notices
+    return Run(path.resolve().name, path, records, manifest, complete, gallery or [], name)

@@ -1,206 +1,219 @@
 """A run's tables, as text cells that the console, the page and the exports all show."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv
-from tabulate import tabulate
 
 from certgap.evaluation import measures
+from certgap.reporting import formats
+from certgap.reporting.formats import MISSING, Format, digits, length, lower_bound, percent, show, tenths, whole
 from certgap.reporting.runs import Run
+from certgap.reporting.uncertainty import Interval, median_interval, share_interval
 
-MISSING, ALL_ATTACKS = "–", "best of all"
-#: Stands for `show_length` among format specifications.
-LENGTH = "length"
-RESAMPLES = 2000
-Interval = tuple[float, float] | None
+ALL_ATTACKS = "best of all"
+VOTE_SHARES = (0.6, 0.7, 0.8, 0.9, 0.99, 0.999, 1.0)
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows under a header. The first column holds names, which may be a user's."""
+    """Rows under a header. The first column holds names, which may be a user's.
+
+    A line break in any other cell sets off a detail, such as an interval.
+    """
 
     key: str
     title: str
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    #: What each column or row means, by its name.
+    definitions: Mapping[str, str] = field(default_factory=dict)
 
 
-def show_length(value: float) -> str:
-    """Three decimals, or three digits of a radius or distance as small as those in L∞."""
-    return format(value, "#.3g" if 0 < value < 0.1 else ".3f")
+class Column(NamedTuple):
+    header: str
+    form: Format
+    definition: str
 
 
-def _show(value: float | None, form: str) -> str:
-    return MISSING if value is None else show_length(value) if form == LENGTH else format(value, form)
+#: Columns by their keys in the summary.
+CERTIFICATES = {
+    "images": Column("images", whole, "the images that were tested"),
+    "plain_accuracy": Column("plain accuracy", percent, "the share that the network gets right without any noise"),
+    "accuracy": Column("accuracy", percent, "the share that is certified with its label, at any radius"),
+    "abstention": Column("abstained", percent, "the share on which no class could be certified"),
+    "acr": Column("ACR", lower_bound, "the mean certified radius, with 0 for an image not certified with its label"),
+    "median_radius": Column("median radius", lower_bound, "over the images that are certified with their label"),
+    "ceiling": Column("ceiling", lower_bound, "the largest radius that the certifier could prove with its settings"),
+    "at_ceiling": Column("at ceiling", percent, "the share that reaches it, and whose true radius may be much larger"),
+    "draws": Column("draws", whole, "the mean number of noisy copies behind a certificate"),
+    "seconds": Column("seconds", digits, "the median time to certify an image"),
+}
+ATTACKS = {
+    "attacked": Column("images", whole, "the images that the attack took"),
+    "broken": Column("broken", whole, "the images on which the judge confirmed its example"),
+    "success": Column("success", percent, "the broken images, as a share of the attacked ones"),
+    "proposed": Column("proposed", percent, "the share on which it proposed a point, confirmed or not"),
+    "best": Column("best", percent, "the share on which its example is the closest; a tie splits the credit"),
+    "r50_of_all": Column("r50 of all", length, "the median distance over all attacked images, with ∞ for a failure"),
+    "r50": Column("r50", length, "the median distance over the broken images; it flatters an attack that often fails"),
+    "percent_c": Column("%-C", tenths, "the median percentage by which its examples lie beyond their certificates"),
+    "percent_c_below_ceiling": Column("%-C below ceiling", tenths, "the same, without the images at the ceiling"),
+    "seconds": Column("seconds", digits, "the median time to attack an image"),
+    "draws": Column("passes", whole, "the mean number of passes through the network for an image"),
+}
+
+
+def _table(key: str, title: str, first: str, columns: Mapping[str, Column], rows: Mapping[str, Any]) -> Table:
+    """The values of each named row, without the columns that no row has."""
+    kept = {k: column for k, column in columns.items() if any(row.get(k) is not None for row in rows.values())}
+    cells = [[name, *(show(row.get(k), column.form) for k, column in kept.items())] for name, row in rows.items()]
+    definitions = {column.header: column.definition for column in kept.values()}
+    return Table(key, title, [first, *definitions], cells, definitions=definitions)
+
+
+def with_interval(text: str, form: Format, interval: Interval) -> str:
+    """A cell with its 95% interval."""
+    return f"{text}\n[{show(interval[0], form)}, {show(interval[1], form)}]" if interval else text
+
+
+def shown_radii(run: Run) -> dict[str, float]:
+    """By their names: the asked radii; or those up to the first at which nothing changes any more, and ε."""
+    radii, last = run.scale.radii(*run.columns.reaches), max(run.columns.reaches)
+    changing = len(radii) if run.scale.asked else sum(at <= last for at in radii.values())
+    return {
+        formats.radius_name(at, name): at
+        for number, (name, at) in enumerate(radii.items())
+        if number <= changing or at == run.scale.epsilon
+    }
+
+
+def answer_table(run: Run) -> Table:
+    """The images that are proved safe, broken and unknown at each radius."""
+    rows = []
+    for name, at in shown_radii(run).items():
+        counts = run.outcomes(at)
+        intervals = (share_interval(count, len(run.records)) for count in counts)
+        shares = zip(formats.percents_of_whole(counts), intervals, strict=True)
+        rows.append([name, *(with_interval(text, lambda v: tenths(100 * v), interval) for text, interval in shares)])
+    definitions = {
+        "proved safe": "classified correctly, and certified to stay so under every change within the radius",
+        "broken": "misclassified as it is" + ", or after a confirmed change within the radius" * bool(run.attacks),
+        "unknown": "neither of those" + "; abstentions count here" * bool(run.metrics["abstention"]),
+    }
+    note = "In brackets: 95% intervals (Clopper-Pearson) for the share among all images of this kind."
+    if run.metrics.get("all_attacks", {}).get("alarms"):
+        note += " An image whose example lies inside its certificate counts as broken from that distance on."
+    return Table("answer", "", [f"{run.norm} radius", *definitions], rows, note, definitions)
 
 
 def certification_table(runs: Sequence[Run]) -> Table:
     """One row a run."""
-    forms = {"images": "d", "accuracy": ".1%", "abstention": ".1%", "acr": LENGTH, "median_radius": LENGTH}
-    forms |= {"at_ceiling": ".1%", "seconds": ".3g"}
-    if asked := all(run.scale.asked for run in runs):
-        forms = {key: forms[key] for key in ("images", "accuracy", "abstention", "seconds")}
-    header = ["run", *({"abstention": "abstained", "acr": "ACR"}.get(key, key.replace("_", " ")) for key in forms)]
-    rows = [[run.name, *(_show(run.metrics[key], form) for key, form in forms.items())] for run in runs]
-    note = (
-        "ACR is the mean radius, with 0 for a wrong or abstained image. The ceiling is the largest radius that the "
-        "draws can certify: there, a part of the gap measures their number and not the model."
-    )
-    return Table("certification", "Certificates", header, rows, "" if asked else note)
+
+    def values(run: Run) -> dict[str, Any]:
+        found = run.metrics | {"ceiling": run.ceiling}
+        if run.noisy and run.scale.asked:
+            found["draws"] = measures.mean(np.array([record.draws for record in run.records], float))
+        absent = {
+            "plain_accuracy": not run.noisy and found.get("plain_accuracy") == found["accuracy"],
+            "abstention": bool(run.manifest) and not run.noisy and not found["abstention"],
+            "at_ceiling": run.ceiling is None,
+        }
+        return {key: value for key, value in found.items() if not absent.get(key)}
+
+    return _table("certification", "", "run", CERTIFICATES, {run.name: values(run) for run in runs})
 
 
 def accuracy_table(run: Run) -> Table:
-    """The two bounds on robust accuracy: at the asked radii, beside the clean accuracy, or else across the results."""
-    lower, upper = run.metrics["certified_accuracy"], run.metrics.get("accuracy_under_attack")
-    radii = list(lower) if run.scale.asked else _spanning(lower, upper, run.scale.epsilon)
-    curves = {"clean": dict.fromkeys(radii, run.metrics["accuracy"])} if run.scale.asked else {}
-    curves |= {"certified": lower} | ({"under attack": upper} if upper else {})
-    rows = [[name, *(f"{values[at]:.1%}" for at in radii)] for name, values in curves.items()]
-    note = "Certified accuracy is a lower bound, and accuracy under attack an upper bound." if upper else ""
-    if upper and run.scale.asked and run.metrics["abstention"]:
-        note += " An abstention counts against the clean accuracy, but not against that under attack."
-    return Table("accuracy", "Robust accuracy", [f"{run.norm} radius", *radii], rows, note)
+    """The answer as papers print it."""
+    columns, radii = run.columns, shown_radii(run)
+    curves = {"clean accuracy": [run.metrics["accuracy"]] * len(radii)} if run.scale.asked else {}
+    curves["certified accuracy"] = [
+        measures.certified_accuracy(columns.radius, columns.correct, at) for at in radii.values()
+    ]
+    if run.attacks:
+        curves["accuracy under attack"] = [
+            measures.accuracy_under_attack(columns.least, columns.wrong, at) for at in radii.values()
+        ]
+    meanings = {
+        "clean accuracy": "the share that is certified with its label when nothing is changed",
+        "certified accuracy": "the share that is certified with its label: a lower bound on the robust accuracy",
+        "accuracy under attack": "the share that is not broken: an upper bound on it",
+    }
+    rows = [[name, *map(percent, values)] for name, values in curves.items()]
+    definitions = {name: meanings[name] for name in curves}
+    return Table("accuracy", "As papers print it", [f"{run.norm} radius", *radii], rows, definitions=definitions)
 
 
-def _spanning(lower: dict[str, float], upper: dict[str, float] | None, epsilon: float | None) -> list[str]:
-    """The radii up to the first at which both bounds have stopped falling, and the module's own ε."""
-    falling = sum(bool(lower[at] or (upper and upper[at] > min(upper.values()))) for at in lower)
-    own = min(lower, key=lambda at: abs(float(at) - (epsilon or 0)))
-    return [at for number, at in enumerate(lower) if number <= falling or at == own]
-
-
-def effort_table(run: Run) -> Table:
-    """The attacks of a run with `radii`, which cannot be ranked."""
-    forms = {"attacked": "d", "seconds": ".3g", "draws": ".0f"}
-    attacks = run.metrics["attacks"]
-    rows = [[name, *(_show(values[key], form) for key, form in forms.items())] for name, values in attacks.items()]
+def vote_share_table(shares: Mapping[str, Sequence[str]]) -> Table:
+    """From each name's cells at `VOTE_SHARES`."""
     note = (
-        "Each attack takes only the images on which an asked radius is still undecided, and may stop once it has "
-        "decided them. So success, r50 and %-C are not measured."
+        "The share of images that are certified with their label, and give it at least this share of their votes. "
+        "Unlike ACR, it hardly depends on the number of draws."
     )
-    return Table("attacks", "Attacks", ["attack", "images", "seconds", "draws"], rows, note)
+    header = ["vote share of at least", *(f"{at:g}" for at in VOTE_SHARES)]
+    return Table("vote-share", "", header, [[k, *v] for k, v in shares.items()], note)
 
 
 def attack_table(run: Run) -> Table:
-    """The paper's table."""
-    forms = {"success": ".1%", "proposed": ".1%", "best": ".1%", "r50": LENGTH, "r50_of_all": LENGTH}
-    forms |= {"percent_c": ".1f", "percent_c_below_ceiling": ".1f", "seconds": ".3g", "draws": ".0f"}
-    header = [
-        "attack",
-        "success",
-        "proposed",
-        "best",
-        "r50",
-        "r50 of all",
-        "%-C",
-        "%-C below ceiling",
-        "seconds",
-        "draws",
-    ]
+    """The paper's table; or with `radii`, the little that is known of each attack."""
+    distances = run.columns.distances | {ALL_ATTACKS: run.columns.least}
+    several = len(run.attacks) > 1
 
-    def row(name: str, values: dict[str, Any]) -> list[str]:
-        cells = {key: _show(values.get(key), form) for key, form in forms.items()}
-        if values["r50_of_all"] is None and run.metrics["attacked"]:
-            cells["r50_of_all"] = "∞"
-        return [name, *cells.values()]
+    def values(name: str, metrics: dict[str, Any]) -> dict[str, Any]:
+        found = metrics | {"broken": np.isfinite(distances[name]).sum()}
+        if found["success"] is not None and found["r50_of_all"] is None:
+            found["r50_of_all"] = math.inf
+        absent = {"best": not several, "percent_c_below_ceiling": not run.columns.at_ceiling.any()}
+        return {key: value for key, value in found.items() if not absent.get(key)}
 
-    rows = [row(name, values) for name, values in run.metrics["attacks"].items()]
-    if len(rows) > 1:
-        rows.append(row(ALL_ATTACKS, run.metrics["all_attacks"]))
-    note = (
-        f"Over the {run.metrics['attacked']:,} images that are certified with their label. r50 is the median distance "
-        "of the confirmed examples, and %-C the median percentage by which they lie beyond the certificate. Both "
-        "flatter an attack that fails on hard images; r50 of all counts a failure as infinite."
+    metrics = run.metrics["attacks"]
+    if several and not run.scale.asked:
+        metrics = metrics | {ALL_ATTACKS: run.metrics["all_attacks"]}
+    columns = ATTACKS | ({"draws": ATTACKS["draws"]._replace(header="draws")} if run.noisy else {})
+    table = _table("attacks", "", "attack", columns, {name: values(name, m) for name, m in metrics.items()})
+    combined = (
+        {ALL_ATTACKS: "each image's closest example, whichever attack found it"} if ALL_ATTACKS in metrics else {}
     )
-    return Table("attacks", "Attacks", header, rows, note)
+    return replace(table, definitions={**table.definitions, **combined})
 
 
 def interval_table(run: Run) -> Table:
     """The attacks' main figures with their uncertainty."""
     correct, radius = run.columns.correct, run.columns.radius[run.columns.correct]
+
+    def median(values: np.ndarray, form: Format) -> str:
+        return with_interval(show(measures.median(values), form), form, median_interval(values))
+
     rows = []
     for name, distances in run.columns.distances.items():
-        distance, values = distances[correct], run.metrics["attacks"][name]
-        found = np.isfinite(distance)
+        found = np.isfinite(distance := distances[correct])
+        success = show(measures.success(distance), percent)
+        success = with_interval(success, lambda v: tenths(100 * v), share_interval(found.sum(), len(found)))
         gaps = measures.gaps_in_percent(distance, radius)
-        cells = [
-            _with_interval(values["success"], ".1%", _share_interval(found)),
-            _with_interval(values["r50"], LENGTH, _median_interval(distance[found])),
-            _with_interval(values["percent_c"], ".1f", _median_interval(gaps)),
-        ]
-        rows.append([name, *cells])
-    note = "95% intervals: Clopper-Pearson's for success, and for the medians from 2,000 bootstrap resamples."
-    return Table("intervals", "Uncertainty", ["attack", "success", "r50", "%-C"], rows, note)
+        rows.append([name, success, median(distance, length), median(distance[found], length), median(gaps, tenths)])
+    header = ["attack", *(ATTACKS[key].header for key in ("success", "r50_of_all", "r50", "percent_c"))]
+    note = "The columns above with their 95% intervals: Clopper-Pearson's for success, and the bootstrap's for medians."
+    return Table("intervals", "Uncertainty", header, rows, note)
 
 
 def ratio_table(run: Run) -> Table:
     """Each attack against each other one."""
-    distances = run.columns.distances
+    distances, form = run.columns.distances, "{:.3f}".format
 
     def cell(name: str, other: str) -> str:
+        if name == other:
+            return MISSING
         ratios = measures.paired_ratios(distances[name], distances[other])
-        return _with_interval(run.metrics["attacks"][name]["ratio_to"].get(other), ".3f", _median_interval(ratios))
+        ratio = with_interval(show(measures.median(ratios), form), form, median_interval(ratios))
+        return f"{ratio}\nn = {len(ratios)}"
 
     rows = [[name, *(cell(name, other) for other in distances)] for name in distances]
     note = (
-        "The median of the row's distance over the column's, on the images that both broke, with its 95% bootstrap "
-        "interval. Below 1, the row's attack is the closer one."
+        "The median of the row's distance over the column's, with its 95% bootstrap interval, on the n images that "
+        "both broke. Below 1, the row's attack is the closer one."
     )
     return Table("ratios", "Paired distance ratios", ["attack", *distances], rows, note)
-
-
-def _makers(run: Run) -> list[Callable[[Run], Table]]:
-    """The tables that a run has numbers for, the two main ones first."""
-    if not run.attacks:
-        return [accuracy_table]
-    if run.scale.asked:
-        return [accuracy_table, effort_table]
-    return [accuracy_table, attack_table, interval_table, *[ratio_table] * (len(run.attacks) > 1)]
-
-
-def run_tables(run: Run) -> list[Table]:
-    """All tables about one run."""
-    return [make(run) for make in _makers(run)]
-
-
-def console_summary(run: Run) -> str:
-    """The main tables as plain text, with any alerts last, where a terminal shows them."""
-    tables = [certification_table([run]), *(make(run) for make in _makers(run)[:2])]
-    texts = [
-        tabulate(t.rows, t.header, disable_numparse=True, colalign=["left"] + ["right"] * (len(t.header) - 1))
-        for t in tables
-    ]
-    return "\n\n".join([*texts, *run.alerts])
-
-
-def _with_interval(value: float | None, form: str, interval: Interval) -> str:
-    if value is None or interval is None:
-        return _show(value, form)
-    return f"{_show(value, form)} [{_show(interval[0], form)}, {_show(interval[1], form)}]"
-
-
-def _share_interval(flags: np.ndarray) -> Interval:
-    """Exact, since a bootstrap would claim certainty where every image is a success."""
-    hits, misses = flags.sum(), (~flags).sum()
-    return betaincinv(hits, misses + 1, 0.025) if hits else 0.0, betaincinv(hits + 1, misses, 0.975) if misses else 1.0
-
-
-def _median_interval(values: np.ndarray) -> Interval:
-    if len(values) < 2:
-        return None
-    low, high = np.quantile(_bootstrap_median(values), [0.025, 0.975])
-    return low, high
-
-
-def _bootstrap_median(values: np.ndarray) -> np.ndarray:
-    """The medians of resamples, drawn directly: a resample's middle ranks are order statistics of uniforms."""
-    count = len(values)
-    generator, rank = np.random.default_rng(0), (count + 1) // 2
-    lower = generator.beta(rank, count + 1 - rank, RESAMPLES)
-    upper = lower if count % 2 else lower + (1 - lower) * generator.beta(1, count - rank, RESAMPLES)
-    positions = np.minimum((np.stack([lower, upper]) * count).astype(int), count - 1)
-    return np.sort(values)[positions].mean(0)
