@@ -30,7 +30,7 @@ from certgap.runs.folder import MANIFEST, SUMMARY
 
 #: What is timed, what its size counts, the two sizes, and the work.
 Case = tuple[str, str, tuple[int, ...], Callable[[int], object]]
-REPORTED = (10, 10_000)
+REPORTED, STUDIED = (10, 10_000), (2, 12)
 
 
 def certgap(*arguments: object) -> None:
@@ -55,6 +55,13 @@ def enlarge(run: Path, images: int) -> None:
         folder.write_json(name, manifest)
 
 
+def reseed(run: Path, seed: int) -> None:
+    """Copy a run to `seedSEED`, as if it had been tested with that seed."""
+    folder = RecordFolder(shutil.copytree(run, Path(f"seed{seed}")))
+    with folder.editing_manifest() as manifest:
+        manifest["settings"]["seed"] = seed
+
+
 def commands(options: argparse.Namespace) -> list[Case]:
     data = ["--data=MNISTDataModule", f"--data.root={options.root}", "--trainer.enable_progress_bar=false"]
     fit = ["fit", "--config=mnist-lenet5-0.5", *data[1:], "--trainer.max_epochs=1"]
@@ -70,6 +77,7 @@ def commands(options: argparse.Namespace) -> list[Case]:
         ),
         ("certgap test", "images", (1, 30), lambda n: certgap("test", *model, f"--evaluation.images={n}")),
         ("certgap report", "images", REPORTED, lambda n: certgap("report", f"reported-{n}", f"--output={n}.html")),
+        ("certgap report of a study", "runs", STUDIED, lambda n: certgap("report", *(f"seed{k}" for k in range(n)))),
         ("certgap report --export", "images", REPORTED, lambda n: certgap("report", f"reported-{n}", "--export=out")),
     ]
 
@@ -112,6 +120,8 @@ def main() -> None:
         run = evaluate(network, data.split("test"), Smoothing(sigma=0.5), Settings(5), progress_bar=False).path
         for images in REPORTED:
             enlarge(run, images)
+        for seed in range(STUDIED[1]):
+            reseed(Path(f"reported-{REPORTED[1]}"), seed)
         for name, unit, sizes, work in (*commands(options), *entry_points(network, bounded, data)):
             rows.append([name, unit])
             for size in sizes:

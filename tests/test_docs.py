@@ -40,7 +40,7 @@ def test_snippets_run(page):
 
 
 def test_commands_run(cli):
-    pages = [ROOT / "docs" / f"{name}.md" for name in ("train", "evaluate", "long-runs", "run-folder")]
+    pages = [ROOT / "docs" / f"{name}.md" for name in ("train", "evaluate", "long-runs", "report")]
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     for line in lines:
         program, *arguments = shlex.split(line)

@@ -1,7 +1,7 @@
 """From records to every metric of a run."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,6 @@ from certgap.evaluation.records import Record
 NEAR_CHANCE, FEWEST_FOR_CHANCE = 0.1, 10
 #: Noise is named as the cause of a low accuracy if it costs at least this share of the images, and so many of them.
 LOST_TO_NOISE, FEWEST_LOST = 0.25, 3
-
-
-def attack_names(records: Sequence[Record], attacks: Iterable[str]) -> list[str]:
-    """The attacks of a run's settings, and then the name under which its certifier records examples, if it does."""
-    return list(dict.fromkeys([*attacks, *(name for record in records for name in record.attacks)]))
 
 
 @dataclass(frozen=True)
@@ -84,7 +79,6 @@ def summarise(records: Sequence[Record], attacks: Sequence[str], scale: Scale | 
 
 def terms(records: Sequence[Record], attacks: Sequence[str], scale: Scale) -> dict[str, Any]:
     """The tree of the summary, with a `Term` for each metric, or None where the records cannot tell it."""
-    attacks = attack_names(records, attacks)
     columns = Columns.of(records, attacks)
     radius, correct, least = columns.radius, columns.correct, columns.least
     radii = scale.radii(*columns.reaches)

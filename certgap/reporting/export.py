@@ -34,7 +34,6 @@ _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
     "σ": r"$\sigma$",
     "ε": r"$\varepsilon$",
     "±": r"$\pm$",
-    "←": r"$\leftarrow$",
     "–": "--",
 }
 

@@ -11,7 +11,7 @@ from certgap.reporting.runs import Run
 #: Values as text, by name, with those that best describe a run first. One whose name starts with `_` is never shown.
 Facts = dict[str, str]
 #: What a path says of a seed and of σ, as in `seed0` and Cohen's `noise_0.25/test/sigma_0.25`.
-SEED, SIGMA = r"(?i)seed[-_= ]?(\d+)", r"(?i)(?:sigma|noise)[-_= ]?(\d+(?:\.\d+)?)"
+SEED, SIGMA = r"(?i)seed[-_= ]?(\d+)", r"(?i)(?<![a-z])(?:sigma|noise)[-_= ]?(\d+(?:\.\d+)?)"
 _Item = TypeVar("_Item")
 
 

@@ -29,7 +29,7 @@ def answer_plots(run: Run, kind: str) -> list[Plot]:
             canvas.entries.append((canvas.axes.bar(range(len(asked)), share, 0.7, low, color=colour), name))
         else:
             canvas.entries.append((canvas.axes.fill_between(radii, low, low + share, color=colour, lw=0), name))
-    caption = "The share of images that is truly robust lies within the grey part"
+    caption = "The true robust accuracy lies in the grey part"
     caption += ", which is the gap between certificates and attacks." if run.attacks else "."
     if asked:
         step = -(-len(asked) // NAMED_BARS)

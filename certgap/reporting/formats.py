@@ -62,7 +62,7 @@ def digits(value: float, most: int = 3) -> str:
 def radius_name(at: float, name: str | None = None) -> str:
     """A radius as one would write it, such as 0.25 or 2/255. `name` is its key in the summary."""
     rounded = float(name or f"{at:.4g}")
-    if rounded != at and math.isclose(levels := round(255 * at, 2), 255 * at, rel_tol=1e-9):
+    if rounded != at and math.isclose(levels := round(4 * 255 * at) / 4, 255 * at, rel_tol=1e-9):
         return f"{levels:g}/255"
     return np.format_float_positional(rounded, trim="-")
 

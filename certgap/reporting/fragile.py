@@ -46,7 +46,10 @@ def fragile_note(run: Run, shown: list[Fragile]) -> str:
         (f"misclassified images ({wrong:,} in all)", wrong),
         (f"abstentions ({abstained:,} in all)", abstained),
         ("the images with the closest examples", np.isfinite(run.columns.least).any()),
-        ("the smallest certificates", any(not item.file and item.detail for item in shown)),
+        (
+            "undecided images" if run.scale.asked else "the smallest certificates",
+            any(not item.file and item.detail for item in shown),
+        ),
     ]
     note = f"{counted(len(shown), 'image')}, in this order: {', '.join(kind for kind, there in kinds if there)}."
     if any(len(item.pictures) > 1 for item in shown):
@@ -57,17 +60,17 @@ def fragile_note(run: Run, shown: list[Fragile]) -> str:
 def _described(run: Run, record: Record) -> tuple[str, str]:
     label = run.class_name(record.label)
     if record.prediction is None:
-        return f"{label}, abstained", ""
+        return f"label {label}, abstained", ""
     if not record.correct:
-        return f"{label}, misclassified as {run.class_name(record.prediction)}", ""
+        return f"label {label}, misclassified as {run.class_name(record.prediction)}", ""
     proved = f"certified to {lower_bound(record.radius)}"
     if run.scale.asked:
         within = [at for at in run.scale.asked if 0 < at <= record.radius]
         proved = f"certified at {radius_name(within[-1])}" if within else "not certified at an asked radius above 0"
     if not (closest := record.closest()):
-        return label, proved
+        return f"label {label}", proved
     attack, example = closest
-    verdict = f"{label} → {run.class_name(example.prediction)}"
+    verdict = f"label {label} → {run.class_name(example.prediction)}"
     return verdict, f"broken at {upper_bound(example.distance or 0)} by {attack}; {proved}"
 
 

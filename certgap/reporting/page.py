@@ -18,9 +18,11 @@ from certgap.runs.folder import local_path, write_whole
 #: A study of more runs leaves each one's own figures to its own report and to the export.
 ILLUSTRATED_RUNS = 3
 #: The widths, in digits, below which a table's rows become cards, so that no column is ever cut off.
-WIDTHS = range(30, 165, 5)
+WIDTHS = range(24, 164, 4)
 #: A first column wraps down to so many digits, and a cell's padding takes so many.
-NAME_WIDTH, PADDING = 14, 1.6
+NAME_WIDTH, PADDING = 14, 1.5
+#: The widths of a bold letter and of a character of an interval, in digits of DejaVu Sans, a wide font.
+BOLD, SMALL = 1.12, 0.68
 
 
 def write_report(runs: Sequence[Run], output: str | Path) -> Path:
@@ -32,7 +34,7 @@ def write_report(runs: Sequence[Run], output: str | Path) -> Path:
     templates.filters["data_uri"] = lambda content, kind: (
         f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
     )
-    templates.filters["width"] = _width
+    templates.filters |= {"width": _width, "name_width": _name_width, "column_widths": _column_widths}
     compared = sections.comparison(study).values() if len(study.runs) > 1 else ()
     page = templates.get_template("report.html.jinja").render(
         study=study,
@@ -59,10 +61,20 @@ def _part(run: Run) -> dict[str, Any]:
     }
 
 
-def _width(table: Table) -> int:
-    """The first of `WIDTHS` that holds the table, whose header wraps between words."""
-    needed = min(NAME_WIDTH, max(len(row[0]) for row in (*table.rows, ["radius"]))) + PADDING
+def _column_widths(table: Table) -> list[float]:
+    """In digits, of all columns but the first. A header is bold and wraps between words, and a detail is small."""
+    widths = []
     for header, *cells in list(zip(table.header, *table.rows, strict=True))[1:]:
-        lines = [line.partition(" ")[0] if line[:1] == "[" else line for cell in cells for line in cell.split("\n")]
-        needed += max(1.15 * max(map(len, header.split()), default=0), *map(len, lines), 0) + PADDING
+        lines = (len(line) * (SMALL if n else 1) for cell in cells for n, line in enumerate(cell.split("\n")))
+        widths.append(max(0, *lines, *(BOLD * len(word) for word in header.split())) + PADDING)
+    return widths
+
+
+def _name_width(table: Table) -> float:
+    return min(NAME_WIDTH, BOLD * max(len(row[0]) for row in (*table.rows, ["radius"])))
+
+
+def _width(table: Table) -> int:
+    """The first of `WIDTHS` that holds the table."""
+    needed = _name_width(table) + sum(_column_widths(table))
     return next((width for width in WIDTHS if width >= needed), WIDTHS[-1])

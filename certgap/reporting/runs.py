@@ -14,7 +14,7 @@ from certgap.evaluation.gallery import Exhibit, read_gallery
 from certgap.evaluation.radii import Scale
 from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
-from certgap.evaluation.summary import Columns, alerts, attack_names, summarise
+from certgap.evaluation.summary import Columns, alerts, summarise
 from certgap.reporting.certification_log import USUAL_NORM, read_log
 from certgap.runs.folder import DISCREDITED, GALLERY, MANIFEST, RECORDS, SUMMARY
 
@@ -47,9 +47,14 @@ class Run:
     def tested(self) -> dict[str, Any]:
         return self.manifest.get("tested", {})
 
-    @cached_property
+    @property
     def attacks(self) -> list[str]:
-        return attack_names(self.records, self.settings.get("attacks", ()))
+        return list(self.settings.get("attacks", ()))
+
+    @property
+    def finder(self) -> str | None:
+        """Which of `attacks` stands for the certifier's own counterexamples, if any does."""
+        return self.manifest.get("finder")
 
     @property
     def stated(self) -> dict[str, Any]:

@@ -59,13 +59,15 @@ def limits(run: Run) -> list[str]:
 
 def attacks(run: Run) -> list[str]:
     """Which images were attacked, which attack is the best, and whether its lead is more than noise."""
+    own = [f"{run.finder} stands for the examples that the certifier met in its own search."] if run.finder else []
     if run.scale.asked:
         return [
             "Each attack takes only the images on which an asked radius is still undecided, and may stop once it has "
-            "decided them. So the attacks cannot be ranked, and their distances are not the smallest."
+            "decided them. So the attacks cannot be ranked, and their distances are not the smallest.",
+            *own,
         ]
     attacked = counted(run.columns.correct.sum(), "image")
-    found = [f"The attacks' figures are over the {attacked} certified with the right label."]
+    found = [f"The attacks' figures are over the {attacked} certified with the right label.", *own]
     if len(run.attacks) < 2 or not np.isfinite(run.columns.least).any():
         return found
     lead, metrics = best_attack(run.columns.distances), run.metrics["attacks"]

@@ -80,6 +80,8 @@ class Study:
         alike = grouped(runs, lambda run: frozenset(known[run.name].items()))
         groups = [part for group in alike for part in _split(group, _differ_by_seed, (layout, _model))]
         told = names.differences([known[group[0].name] for group in groups])
+        if len(groups) == 1 < len(runs) and not told[0]:  # nothing differs but the seed
+            told = [{key: value for key, value in known[runs[0].name].items() if key == "method"}]
         rows = [
             Row(name, group, known[group[0].name]) for name, group in zip(_names(told, groups), groups, strict=True)
         ]

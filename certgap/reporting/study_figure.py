@@ -14,6 +14,11 @@ ATTACKED_ROWS = 4
 LANE = 0.035
 
 
+def _until_zero(shares: np.ndarray) -> np.ndarray:
+    """A falling curve, without the tail that would run along the axis."""
+    return np.where(np.arange(len(shares)) <= np.count_nonzero(shares), shares, np.nan)
+
+
 @styled
 def study_plots(study: Study, kind: str) -> list[Plot]:
     """Each row's certified accuracy against the radius, with its spread and its ceiling, and the envelopes."""
@@ -36,10 +41,10 @@ def study_plots(study: Study, kind: str) -> list[Plot]:
         shares = [row.certified(at) for at in radii]
         mean, deviation = np.mean(shares, 1), np.array(list(map(spread, shares)))
         marks = {"ls": "", "ms": 6} if asked else {"ms": 4.5, "markevery": (13 * number % 80, POINTS // 5)}
-        canvas.line(row.name, radii, mean, lw=1.5, **own, **marks)
+        canvas.line(row.name, radii, mean if asked else _until_zero(mean), lw=1.5, **own, **marks)
         if len(row.runs) > 1:
             fill = canvas.axes.vlines if asked else canvas.axes.fill_between
-            fill(radii, mean - deviation, mean + deviation, color=own["color"], alpha=0.2, lw=5 * asked)
+            fill(radii, mean - deviation, mean + deviation, color=own["color"], alpha=0.13, lw=5 * asked)
         if attacked and row.first.attacks:
             upper = [row.under_attack(at).mean() for at in radii]
             style = marks | {"mfc": "none"} if asked else {"ls": "--", "marker": ""}
@@ -50,9 +55,10 @@ def study_plots(study: Study, kind: str) -> list[Plot]:
             canvas.line(None, [ceiling] * 2, [0, top], **own, lw=0.9, ls=":", ms=4.5, markevery=[1], clip_on=False)
     for number, envelope in enumerate(study.envelopes, len(rows)):
         radii, asked = radii_of(envelope.rows)
-        style = {"ls": "", "marker": "_", "ms": 16, "mew": 5} if asked else {"lw": 6}
-        shares = [envelope.certified(at) for at in radii]
-        canvas.line(envelope.name, radii, shares, color=look(number)["color"], alpha=0.3, zorder=1, **style)
+        best = np.array([envelope.certified(at) for at in radii])
+        style = {"ls": ""} if asked else {"ls": "-.", "markevery": (13 * number % 80, POINTS // 5)}
+        style |= {"color": "black", "marker": look(number)["marker"], "mfc": "none", "ms": 9, "lw": 1}
+        canvas.line(envelope.name, radii, best if asked else _until_zero(best), **style)
     canvas.as_shares()
     some_asked = any(run.scale.asked for run in study.runs)
     caption = [
@@ -61,6 +67,6 @@ def study_plots(study: Study, kind: str) -> list[Plot]:
         ("Marks without a line are the radii that a run was asked about.", some_asked),
         ("Shading shows one standard deviation over the seeds.", any(len(row.runs) > 1 for row in rows)),
         ("A dotted line, under its row's mark, is the largest radius that the row could certify.", bool(lanes)),
-        ("A wide, pale stroke is an envelope.", bool(study.envelopes)),
+        ("Large black marks follow an envelope.", bool(study.envelopes)),
     ]
     return [canvas.plot("gap", " ".join(text for text, shown in caption if shown), kind)]

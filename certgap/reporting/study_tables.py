@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from certgap.evaluation.radii import Scale
-from certgap.reporting.formats import MISSING, Format, length, lower_bound, percent, radius_name, show, tenths
+from certgap.reporting.formats import MISSING, Format, lower_bound, percent, radius_name, show
 from certgap.reporting.study import Row, Study
 from certgap.reporting.tables import CERTIFICATES, VOTE_SHARES, Table, vote_share_table
 
@@ -26,13 +26,14 @@ def spread(values: np.ndarray) -> float:
     return float(np.std(values, ddof=1)) if len(values) > 1 else np.nan
 
 
-def _cell(
-    values: Sequence[float | None] | np.ndarray, form: Format = percent, spread_form: Format | None = None
-) -> str:
+def _cell(values: Sequence[float | None] | np.ndarray, form: Format = percent) -> str:
+    """The mean, and the spread to as many places."""
     known = np.array(values, float)
-    if np.isnan(spread(known)):
-        return show(known.mean(), form)
-    return f"{form(known.mean())}\n± {spread_form(spread(known)) if spread_form else tenths(100 * spread(known))}"
+    mean, deviation = show(known.mean(), form), spread(known)
+    if np.isnan(deviation):
+        return mean
+    places = len(mean.rstrip("%").partition(".")[2])
+    return f"{mean}\n± {deviation * (100 if form is percent else 1):.{places}f}"
 
 
 def _note(study: Study, what: str) -> str:
@@ -46,12 +47,12 @@ def certified_table(study: Study) -> Table:
     """The table for a paper."""
     radii, searched = study_radii(study), any(not run.scale.asked for run in study.runs)
     leading: dict[str, tuple[Callable[[Row], str], str]] = {
-        "seeds": (lambda row: str(len(row.runs)), "the runs that the row stands for"),
-        "images": (lambda row: str(len(row.first.records)), "the images in each of them"),
+        "seeds": (lambda row: str(len(row.runs)), "the runs that the row stands for, all on the same images"),
+        "images": (lambda row: str(len(row.first.records)), CERTIFICATES["images"].definition),
     }
     if searched:
         leading["ACR"] = (
-            lambda row: _cell([run.metrics["acr"] for run in row.runs], lower_bound, length),
+            lambda row: _cell([run.metrics["acr"] for run in row.runs], lower_bound),
             CERTIFICATES["acr"].definition,
         )
     if any(run.scale.asked for run in study.runs):
@@ -61,7 +62,6 @@ def certified_table(study: Study) -> Table:
         )
     if all(len(row.runs) == 1 for row in study.rows):
         del leading["seeds"]
-        leading["images"] = (leading["images"][0], CERTIFICATES["images"].definition)
     rows = [
         [row.name, *(cell(row) for cell, _ in leading.values()), *(_cell(row.certified(at)) for at in radii.values())]
         for row in study.rows
@@ -74,7 +74,7 @@ def certified_table(study: Study) -> Table:
         rows.append([envelope.name, *[""] * len(leading), *best])
         definitions["envelope"] = (
             "the best of the rows that differ only by σ, chosen at each radius on these same images: no one model "
-            "reaches all of it"
+            "need reach all of it"
         )
     note = _note(study, "The share of images that are certified with their label")
     return Table("study", "Certified accuracy", ["run", *leading, *radii], rows, note, definitions)
@@ -84,7 +84,7 @@ def attacked_tables(study: Study) -> list[Table]:
     """The upper bounds, of the rows that have attacks."""
     radii = study_radii(study)
     rows = [[r.name, *(_cell(r.under_attack(at)) for at in radii.values())] for r in study.rows if r.first.attacks]
-    note = _note(study, "An upper bound on the robust accuracy: the share of images that are not broken")
+    note = _note(study, "The share of images that are not broken, which bounds the robust accuracy from above,")
     return [Table("study-under-attack", "Accuracy under attack", ["run", *radii], rows, note)] if rows else []
 
 
@@ -104,13 +104,17 @@ def members_table(study: Study) -> Table:
     for row in study.rows:
         for run in row.runs:
             seeds = (run.tested.get("training_seed"), run.settings.get("seed"))
-            rows.append([f"{row.name} ← {run.name}", *(MISSING if seed is None else str(seed) for seed in seeds)])
-    definitions = {"training seed": "the seed with which the model's training started", "seed": "that of the test"}
+            rows.append([run.name, row.name, *(MISSING if seed is None else str(seed) for seed in seeds)])
+    definitions = {
+        "row": "the row that it counts in",
+        "training seed": "the seed with which the model's training started",
+        "seed": "that of the test",
+    }
     note = (
         "A run records its method, network, σ, ε and test, but not the other settings of its training. To keep apart "
         "runs that differ in those, give each kind a --name."
     )
-    return Table("study-runs", "The runs of each row", ["row ← run", *definitions], rows, note, definitions)
+    return Table("study-runs", "The runs of each row", ["run", *definitions], rows, note, definitions)
 
 
 def values(study: Study) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from certgap.reporting.runs import Run
 from certgap.reporting.uncertainty import Interval, median_interval, share_interval
 
 ALL_ATTACKS = "best of all"
-VOTE_SHARES = (0.6, 0.7, 0.8, 0.9, 0.99, 0.999, 1.0)
+VOTE_SHARES = (0.6, 0.7, 0.8, 0.9, 0.99, 0.999)
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def vote_share_table(shares: Mapping[str, Sequence[str]]) -> Table:
     """From each name's cells at `VOTE_SHARES`."""
     note = (
         "The share of images that are certified with their label, and give it at least this share of their votes. "
-        "Unlike ACR, it hardly depends on the number of draws."
+        "Unlike ACR, it shows the hard images as well as the easy ones."
     )
     header = ["vote share of at least", *(f"{at:g}" for at in VOTE_SHARES)]
     return Table("vote-share", "", header, [[k, *v] for k, v in shares.items()], note)
@@ -168,6 +168,7 @@ def attack_table(run: Run) -> Table:
         if found["success"] is not None and found["r50_of_all"] is None:
             found["r50_of_all"] = math.inf
         absent = {"best": not several, "percent_c_below_ceiling": not run.columns.at_ceiling.any()}
+        absent |= dict.fromkeys(("seconds", "draws"), name == run.finder)  # its cost is the certificate's
         return {key: value for key, value in found.items() if not absent.get(key)}
 
     metrics = run.metrics["attacks"]

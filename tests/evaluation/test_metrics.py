@@ -79,6 +79,18 @@ def test_accuracy_near_chance_is_reported():
     assert "near chance" in alerts(summarise(records, []), 10, 0.005)[0]
 
 
+@pytest.mark.parametrize(
+    ("smoothed", "plain", "says"),
+    [(2, 2, "preprocessing"), (2, 18, "Denoised"), (10, 18, "Denoised"), (16, 19, None), (18, 2, None)],
+)
+def test_plain_accuracy_tells_noise_from_preprocessing(smoothed, plain, says):
+    records = [Record(n, 1, int(n < smoothed), 1.0, plain_prediction=int(n < plain)) for n in range(20)]
+    found = summarise(records, [])
+    assert found["plain_accuracy"] == plain / 20
+    assert [says in alert for alert in alerts(found, 10, 0.005)] == [True] * bool(says)
+    assert "plain_accuracy" not in summarise([*records, Record(20, 0, 0, 1.0)], [])
+
+
 def test_the_judge_rejects_and_never_repairs():
     images, labels = at_distances([0.3] * 7)
     points, _ = at_distances([-0.1] * 6 + [0.1])

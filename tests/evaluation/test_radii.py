@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,9 +90,9 @@ def test_what_needs_a_search_is_missing_everywhere(certifier, cli):
     assert told[1] == {"alarms", "attacked", "seconds", "draws", "ratio_to"}
     assert set(metrics["all_attacks"].values()) == {None, 0}
     cli("report", "run", "--export", "out")
-    for text in (console_summary(load_run("run")), Path("report.html").read_text().replace("r50 and %-C are not", "")):
+    for text in (console_summary(load_run("run")), re.sub("data:[^ ]*", "", Path("report.html").read_text())):
         assert "clean" in text and not any(word in text for word in ("ACR", "r50", "%-C", "No example", "gaps"))
-    assert {path.stem for path in Path("out/run").iterdir()} == {"accuracy", "attacks"}
+    assert {path.stem for path in Path("out/run").iterdir()} == {"answer", "gap", "accuracy", "attacks"}
 
 
 def test_beside_a_run_without_radii_the_cells_are_empty():

@@ -60,4 +60,14 @@ def test_an_ambiguous_log_is_refused(old, new, cause):
 def test_a_written_log_reads_back():
     records = [Record(3, 1, 1, 0.123456789, seconds=2.0), Record(9, 0, None, 0.0)]
     Path("log.tsv").write_text(format_log(records))
-    assert read_log(Path("log.tsv")) == records
+    assert read_log(Path("log.tsv")) == (records, "L2") and "norm" not in Path("log.tsv").read_text()
+
+
+@pytest.mark.parametrize("norm", ["L∞", "L1", "L1.5"])
+def test_a_log_keeps_any_other_norm(norm):
+    text = format_log([Record(3, 1, 1, 0.1), Record(4, 1, 1, 0.2)], norm)
+    Path("log.tsv").write_text(text, "ascii")
+    assert load_run("log.tsv").norm == norm
+    Path("log.tsv").write_text(text.replace("\tL", "\tL3", 1))
+    with pytest.raises(InputError, match="one norm in every row"):
+        load_run("log.tsv")

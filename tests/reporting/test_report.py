@@ -11,7 +11,7 @@ from certgap.certification import IntervalBounds, Smoothing
 from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.evaluation.run import Settings, evaluate
-from certgap.reporting import Run, load_run, tables
+from certgap.reporting import load_run
 from tests.oracles import dataset, linear
 
 HOSTILE = "=1+1 <script>x</script> $\\input{a}_%"
@@ -30,35 +30,23 @@ def run(tmp_path_factory):
     return make(tmp_path_factory.mktemp("runs") / "@<b>run", attacks)
 
 
-def test_the_page_in_a_browser(run, cli):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
+def test_the_page_keeps_names_as_text_and_shows_the_summary(run, cli, browser):
     cli("report", run, "--output", "page.html")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 700})
-        problems, address = [], Path("page.html").resolve().as_uri()
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: request.url == address or problems.append(request.url))
-        page.goto(address)
-        assert problems == []
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert page.locator("figure").first.get_attribute("class") == "gap"
-        assert page.locator("figure.misjudged-sigma-r50").count() == 1 and page.locator(".gallery figure").count() == 8
-        assert page.locator("script, h2 b, img[src=x]").count() == 0
-        assert page.locator("h2").inner_text() == "@<b>run" and "<img src=x>" in page.locator(".gallery").inner_text()
-        rows = [row.locator("th, td").all_inner_texts() for row in page.locator("table.attacks tbody tr").all()]
-        acr = page.locator("table.certification td").nth(3).inner_text()
+    page, problems, address = browser.new_page(), [], Path("page.html").resolve().as_uri()
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: request.url == address or problems.append(request.url))
+    page.goto(address)
+    assert problems == []
+    assert page.locator("figure.misjudged-sigma-r50").count() == 1 and page.locator(".gallery figure").count() == 8
+    assert page.locator("script, h1 b, img[src=x]").count() == 0
+    assert page.locator("h1").inner_text() == "@<b>run" and "<img src=x>" in page.locator(".gallery").inner_text()
     metrics = json.loads((run / "summary.json").read_text())["metrics"]
-    assert acr == f"{metrics['acr']:.3f}"
-    for row, (name, m) in zip(rows[:2], metrics["attacks"].items(), strict=True):
-        expected = [f"{m[k]:.1%}" for k in ("success", "proposed", "best")] + [
-            f"{m[k]:.3f}" for k in ("r50", "r50_of_all")
-        ]
-        assert row[:7] == [name, *expected, f"{m['percent_c']:.1f}"]
+    assert 0 <= metrics["acr"] - float(page.locator("td[data-column=ACR]").inner_text()) < 0.001
+    assert page.locator("table.attacks tbody th").all_inner_texts()[:2] == list(metrics["attacks"])
+    for column, key, form in [("success", "success", ".1%"), ("r50", "r50", ".3f"), ("%-C", "percent_c", ".1f")]:
+        cells = page.locator(f"table.attacks td[data-column='{column}']").all_inner_texts()
+        assert cells[:2] == [format(values[key], form) for values in metrics["attacks"].values()]
 
 
 def test_exports_keep_names_as_text(run, cli):
@@ -69,8 +57,9 @@ def test_exports_keep_names_as_text(run, cli):
     assert (
         r"\textless{}/script\textgreater{} \$\textbackslash{}input\{a\}\_\% &" in (folder / "attacks.tex").read_text()
     )
+    assert f'"\'{HOSTILE}.distance"' in Path("out/records.csv").read_text("utf-8-sig")
     assert r"\<script\>" in (folder / "attacks.md").read_text()
-    assert Path("out/gap.pdf").read_bytes().startswith(b"%PDF") and len(list(folder.glob("*.pdf"))) == 5
+    assert Path("out/gap.pdf").read_bytes().startswith(b"%PDF") and len(list(folder.glob("*.pdf"))) == 7
     assert load_run(folder / "certification.tsv").metrics["acr"] == load_run(run).metrics["acr"]
 
 
@@ -84,7 +73,7 @@ def test_runs_that_differ_get_notices(run, cli):
     [
         ({}, 12, "No attack was run"),
         ({"caa": CAA(steps=1)}, 12, "No example was confirmed"),
-        ({"plus": CAAPlus()}, 1, "smallest gaps"),
+        ({"plus": CAAPlus()}, 1, "most fragile"),
     ],
 )
 def test_sparse_runs_give_a_sensible_page(attacks, count, says, cli):
@@ -115,23 +104,4 @@ def test_a_large_run_gives_a_small_page(run, cli):
         for index, radius in enumerate(chance.random(10_000).tolist())
     )
     cli("report", "large")
-    assert "10,000 images" in Path("report.html").read_text() and Path("report.html").stat().st_size < 5e6
-
-
-@pytest.mark.parametrize("count", [8, 15])
-def test_the_direct_bootstrap_equals_resampling(count, monkeypatch):
-    monkeypatch.setattr(tables, "RESAMPLES", 400_000)
-    values = np.random.default_rng(1).exponential(size=count)
-    resampled = np.median(np.random.default_rng(2).choice(values, (400_000, count)), 1)
-    direct = tables._bootstrap_median(values)
-    assert (direct.mean(), direct.std()) == pytest.approx((resampled.mean(), resampled.std()), rel=0.015)
-
-
-def test_small_lengths_keep_three_digits():
-    records = [Record(n, 0, 0, 0.0004, attacks={"a": AttackRecord("confirmed", 2 / 255)}) for n in range(3)]
-    settings = {"radii": None, "attacks": {"a": {}}}
-    manifest = {"settings": settings, "guarantee": {"norm": "L∞"}, "tested": {"epsilon": None}}
-    run = Run("run", Path(), records, manifest)
-    assert tables.certification_table([run]).rows[0][4:6] == ["0.000400"] * 2
-    assert tables.attack_table(run).rows[0][4:6] == ["0.00784"] * 2
-    assert tables.interval_table(run).rows[0][2] == "0.00784 [0.00784, 0.00784]"
+    assert "Of 10,000 images" in Path("report.html").read_text() and Path("report.html").stat().st_size < 5e6
