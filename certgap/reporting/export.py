@@ -70,7 +70,7 @@ def _folder_name(name: str) -> str:
 
 
 def _files(parts: Iterable[Section], prefix: str = "", suffix: str = "") -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     for section in parts:
         files |= {f"{prefix}{plot.key}{suffix}.pdf": plot.content for plot in section.plots("pdf")}
         for table in section.tables:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from certgap.reporting.formats import radius_name
@@ -34,7 +34,7 @@ def facts(run: Run) -> Facts:
         sigmas = [str(float(found)) for found in re.findall(SIGMA, str(run.path.resolve()))]
         # A folder may name the σ of the training, and the file another that the network was certified with.
         known = {"σ": sigmas[-1] if sigmas else None, "_log": f"{layout(run)} {set(sigmas) - set(sigmas[-1:])}"}
-        return _present({"name": run.label, "norm": run.norm} | known)
+        return _present({"name": run.label, "norm": run.norm, **known})
     tested, certifier = dict(run.tested), dict(run.certifier)
     for key in ("training_seed", "checkpoint", "command"):
         del tested[key]
@@ -65,5 +65,5 @@ def facts(run: Run) -> Facts:
     )
 
 
-def _present(values: dict[str, object]) -> Facts:
+def _present(values: Mapping[str, object]) -> Facts:
     return {key: str(value) for key, value in values.items() if value not in (None, "")}

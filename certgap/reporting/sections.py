@@ -85,7 +85,5 @@ def comparison(study: Study) -> dict[str, list[Section]]:
 
 def overview(study: Study) -> Section:
     """The runs of a study, one by one."""
-    found = [tables.certification_table(study.runs)]
-    if any(len(row.runs) > 1 or row.name != row.first.name for row in study.rows):
-        found.append(study_tables.members_table(study))
+    found = [tables.certification_table(study.runs), *study_tables.members_tables(study)]
     return Section("overview", "Each run", (), found)

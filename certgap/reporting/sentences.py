@@ -49,7 +49,9 @@ def limits(run: Run) -> list[str]:
         found.append("Only the asked radii were decided, so nothing is known of the largest radii.")
     elif run.ceiling is not None:
         means = "With these draws, no" if run.noisy else "No"
-        found.append(f"{means} radius above {formats.lower_bound(run.ceiling)} can be proved, whatever the model.")
+        found.append(
+            f"{means} radius above about {formats.lower_bound(run.ceiling)} can be proved, whatever the model."
+        )
     if not run.attacks:
         found.append("No attack was run, so only misclassified images count as broken.")
     elif not np.isfinite(run.columns.least).any() and run.metrics["attacked"]:

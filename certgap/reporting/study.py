@@ -192,13 +192,19 @@ def _comparison_notices(rows: list[Row]) -> list[str]:
 
     notices = []
     for what, key, value, among in (
-        ("are on different images", lambda row: row.facts["_images"], lambda row: row.facts["images"], rows),
-        ("use different norms", lambda row: row.first.norm, lambda row: row.first.norm, rows),
+        (
+            "are on different images",
+            lambda row: row.facts["_images"],
+            lambda row: f"{row.facts['images']} images",
+            rows,
+        ),
         ("use different bounds or settings of them", method, method, own),
     ):
         if len(groups := grouped(among, key)) > 1:
             listed = " ".join(f"{value(group[0])}: {'; '.join(row.name for row in group)}." for group in groups)
             notices.append(f"The runs {what}. {listed}")
+    if len({row.first.norm for row in rows}) > 1:
+        notices.append("The runs use different norms, so each norm has its own tables and figure.")
     if own and len(own) < len(rows):
         notices.append("A log does not record its bound or draws. Most use the cohen bound, n = 100,000, α = 0.001.")
     return notices

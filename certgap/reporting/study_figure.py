@@ -1,6 +1,7 @@
 """The figure of a study in one norm."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,12 @@ from certgap.reporting.study_tables import spread
 ATTACKED_ROWS = 4
 #: The height of the axes between the marks of two equal ceilings.
 LANE = 0.035
+
+
+def _marks(number: int, asked: bool) -> dict[str, Any]:
+    """A mark at each asked radius; or a line with five, which are staggered from row to row."""
+    step = POINTS // 5
+    return {"ls": "", "ms": 6} if asked else {"ms": 4.5, "markevery": (13 * number % step, step)}
 
 
 def _until_zero(shares: np.ndarray) -> np.ndarray:
@@ -40,7 +47,7 @@ def study_plots(study: Study, kind: str) -> list[Plot]:
         (radii, asked), own = radii_of([row]), look(number)
         shares = [row.certified(at) for at in radii]
         mean, deviation = np.mean(shares, 1), np.array(list(map(spread, shares)))
-        marks = {"ls": "", "ms": 6} if asked else {"ms": 4.5, "markevery": (13 * number % 80, POINTS // 5)}
+        marks = _marks(number, asked)
         canvas.line(row.name, radii, mean if asked else _until_zero(mean), lw=1.5, **own, **marks)
         if len(row.runs) > 1:
             fill = canvas.axes.vlines if asked else canvas.axes.fill_between
@@ -56,8 +63,14 @@ def study_plots(study: Study, kind: str) -> list[Plot]:
     for number, envelope in enumerate(study.envelopes, len(rows)):
         radii, asked = radii_of(envelope.rows)
         best = np.array([envelope.certified(at) for at in radii])
-        style = {"ls": ""} if asked else {"ls": "-.", "markevery": (13 * number % 80, POINTS // 5)}
-        style |= {"color": "black", "marker": look(number)["marker"], "mfc": "none", "ms": 9, "lw": 1}
+        style = _marks(number, asked) | {
+            "color": "#bbb",
+            "lw": 4.5,
+            "zorder": 1.5,
+            "marker": look(number)["marker"],
+            "mec": "black",
+            "ms": 10,
+        }
         canvas.line(envelope.name, radii, best if asked else _until_zero(best), **style)
     canvas.as_shares()
     some_asked = any(run.scale.asked for run in study.runs)
@@ -67,6 +80,6 @@ def study_plots(study: Study, kind: str) -> list[Plot]:
         ("Marks without a line are the radii that a run was asked about.", some_asked),
         ("Shading shows one standard deviation over the seeds.", any(len(row.runs) > 1 for row in rows)),
         ("A dotted line, under its row's mark, is the largest radius that the row could certify.", bool(lanes)),
-        ("Large black marks follow an envelope.", bool(study.envelopes)),
+        ("A grey stroke with large marks is an envelope.", bool(study.envelopes)),
     ]
     return [canvas.plot("gap", " ".join(text for text, shown in caption if shown), kind)]

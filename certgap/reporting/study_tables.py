@@ -98,11 +98,11 @@ def vote_share_tables(rows: Sequence[Row]) -> list[Table]:
     return [vote_share_table(cells)] if cells else []
 
 
-def members_table(study: Study) -> Table:
-    """Which runs each row stands for."""
+def members_tables(study: Study) -> list[Table]:
+    """Which runs each row stands for, where its name does not tell."""
     rows = []
     for row in study.rows:
-        for run in row.runs:
+        for run in row.runs if [row.name] != [run.name for run in row.runs] else ():
             seeds = (run.tested.get("training_seed"), run.settings.get("seed"))
             rows.append([run.name, row.name, *(MISSING if seed is None else str(seed) for seed in seeds)])
     definitions = {
@@ -114,7 +114,7 @@ def members_table(study: Study) -> Table:
         "A run records its method, network, σ, ε and test, but not the other settings of its training. To keep apart "
         "runs that differ in those, give each kind a --name."
     )
-    return Table("study-runs", "The runs of each row", ["run", *definitions], rows, note, definitions)
+    return [Table("study-runs", "The runs of each row", ["run", *definitions], rows, note, definitions)] if rows else []
 
 
 def values(study: Study) -> list[dict[str, Any]]:

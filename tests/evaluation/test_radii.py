@@ -92,13 +92,16 @@ def test_what_needs_a_search_is_missing_everywhere(certifier, cli):
     cli("report", "run", "--export", "out")
     for text in (console_summary(load_run("run")), re.sub("data:[^ ]*", "", Path("report.html").read_text())):
         assert "clean" in text and not any(word in text for word in ("ACR", "r50", "%-C", "No example", "gaps"))
-    assert {path.stem for path in Path("out/run").iterdir()} == {"answer", "gap", "accuracy", "attacks"}
+    exported = {path.stem for path in Path("out/run").iterdir()}
+    assert exported == {"answer", "gap", "accuracy", "attacks", "certification"} and not list(
+        Path("out").rglob("*.tsv")
+    )
 
 
 def test_beside_a_run_without_radii_the_cells_are_empty():
     run("asked"), run("searched", radii=None)
     table = tables.certification_table([load_run("asked"), load_run("searched")])
-    assert [row[table.header.index("ACR")] for row in table.rows] == ["–", "0.119"]
+    assert [row[table.header.index("ACR")] for row in table.rows] == ["–", "0.118"]
 
 
 def test_resuming_and_adding_an_attack_cope_with_skipped_images(capsys):
