@@ -34,6 +34,7 @@ _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
     "σ": r"$\sigma$",
     "ε": r"$\varepsilon$",
     "±": r"$\pm$",
+    "…": r"\ldots{}",
     "–": "--",
 }
 

@@ -42,6 +42,7 @@ def facts(run: Run) -> Facts:
         del certifier["precision"]
     certifier.pop("norm", None)
     epsilon, attacks = tested.pop("epsilon"), run.settings["attacks"]
+    radii = list(map(radius_name, run.scale.asked))
     return _present(
         {
             "name": run.label,
@@ -55,7 +56,7 @@ def facts(run: Run) -> Facts:
             "certifier": certifier.pop("class"),
             **certifier,
             "attacks": " + ".join(sorted(attacks)) or "none",
-            "radii": " ".join(radius_name(at, name) for name, at in run.scale.radii().items()) * bool(run.scale.asked),
+            "radii": " ".join(radii if len(radii) <= 4 else [*radii[:2], "…", radii[-1]]),
             "_radii": run.scale.asked,
             "_attacks": json.dumps([attacks, bool(attacks) and run.settings["judge_samples"]], sort_keys=True),
             "_classes": (run.manifest["classes"], run.manifest["class_names"]),

@@ -68,6 +68,8 @@ def attacks(run: Run) -> list[str]:
             "decided them. So the attacks cannot be ranked, and their distances are not the smallest.",
             *own,
         ]
+    if not run.columns.correct.any():
+        return ["No image is certified with its label, so none was attacked."]
     attacked = counted(run.columns.correct.sum(), "image")
     found = [f"The attacks' figures are over the {attacked} certified with the right label.", *own]
     if len(run.attacks) < 2 or not np.isfinite(run.columns.least).any():
@@ -83,7 +85,7 @@ def attacks(run: Run) -> list[str]:
     elif lead.closer > lead.further:
         verdict = f"{lead.attack} comes first, but its lead may be noise: {score} (sign test, {p})."
     else:
-        verdict = f"No attack beats all the others. Take {lead.attack}: {score}."
+        verdict = f"No attack beats all the others: {lead.attack} does not get ahead of {lead.rival}."
     leader = metrics[lead.attack]
     flattered = [
         f"{name} has a smaller r50 than {lead.attack}, but over only the "
