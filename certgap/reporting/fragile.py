@@ -10,6 +10,7 @@ from certgap.evaluation.gallery import most_fragile
 from certgap.evaluation.records import Record
 from certgap.reporting.formats import counted, lower_bound, radius_name, upper_bound
 from certgap.reporting.runs import Run
+from certgap.runs.redaction import redacted
 
 PANELS = ("clean image", "perturbation", "example")
 
@@ -78,7 +79,7 @@ def _file(run: Run, record: Record) -> str | None:
     """Relative to the run's folder, unless it was merged from several."""
     if not (closest := record.closest()) or not (file := closest[1].example):
         return None
-    return next((str(part.path / file) for part in run.parts if record in part.records), file)
+    return next((redacted(str(part.path / file)) for part in run.parts if record in part.records), file)
 
 
 def _png(panel: np.ndarray) -> bytes:

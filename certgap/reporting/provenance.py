@@ -5,6 +5,7 @@ from typing import Any
 from certgap.reporting import sentences
 from certgap.reporting.formats import radius_name
 from certgap.reporting.runs import Run
+from certgap.runs.redaction import redacted
 
 NOT_RECORDED = "not recorded"
 #: The most indices that are listed in full.
@@ -14,7 +15,7 @@ LISTED = 12
 def tested(run: Run) -> list[tuple[str, str]]:
     """The data, the model and the command."""
     if not run.manifest:
-        return [("log", str(run.path)), ("images", _images(run))]
+        return [("log", redacted(str(run.path))), ("images", _images(run))]
     known, parts = run.tested, run.parts or (run,)
     method = known["method"] and known["method"] + (
         f", ε = {radius_name(known['epsilon'])}" if known["epsilon"] else ""
@@ -28,7 +29,7 @@ def tested(run: Run) -> list[tuple[str, str]]:
         ("training seed", known["training_seed"]),
         ("checkpoint", known["checkpoint"]),
         ("certifier", sentences.certifier(run)),
-        *(("folder", part.path) for part in parts),
+        *(("folder", redacted(str(part.path))) for part in parts),
         *(("command", part.tested["command"]) for part in parts),
     ]
     return [(name, NOT_RECORDED if value is None else str(value)) for name, value in lines]

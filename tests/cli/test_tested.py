@@ -22,8 +22,8 @@ def test_the_usual_table_and_what_it_is_about(cli, refused, mnist_root, monkeypa
     assert "each of radii" in refused(*test, "--evaluation.radii=[eight]")
     test += ["--evaluation.radii", "[0.1, 8/255]"]
     lines = [line.split() for line in cli(*test, "--trainer.default_root_dir=s3cr3t-value").splitlines()]
-    start = lines.index(["L∞", "radius", "0.03137", "0.1"])
-    assert [line[0] for line in lines[start + 2 : start + 5]] == ["clean", "certified", "under"]
+    start = lines.index(["L∞", "radius", "8/255", "0.1"])
+    assert [line[0] for line in lines[start + 2 : start + 5]] == ["clean", "certified", "accuracy"]
     assert summary()["settings"]["radii"] == [8 / 255, 0.1] and list(summary()["settings"]["attacks"]) == ["caa_plus"]
     assert summary()["tested"] == {
         "dataset": "MNISTDataModule",

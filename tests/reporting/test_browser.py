@@ -36,7 +36,11 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "says", "never"),
     [
-        ("smoothed", ["σ = 0.5, 10,000 draws, α = 0.005, cohen bound", "best attack is caa_plus", "votes"], []),
+        (
+            "smoothed",
+            ["σ = 0.5, 10,000 draws, α = 0.005, cohen bound", "best attack is caa_plus", "plain accuracy"],
+            [],
+        ),
         ("linf", ["radius 2/255", "0.0005", "examples/pgd/"], ["draws", "0.007843", "ceiling", "abstain", "votes"]),
         ("no-attacks", ["No attack was run", "2/255"], [" gap", "draws", "dotted", "under attack", "example", "judge"]),
         ("asked", ["radius 8/255", "cannot be ranked"], ["ACR", "r50", "%-C", "median radius", "0.03137"]),
