@@ -12,6 +12,11 @@ def report(share: float) -> None:
     _listener.get()(share)
 
 
+def report_step(step: int, steps: int, going: float = 1.0) -> None:
+    """Report the start of a step of a loop, which this share of its images has not left yet."""
+    report(1 - going * (1 - step / steps))
+
+
 @contextmanager
 def listening(listener: Callable[[float], None]) -> Iterator[None]:
     """Send this thread's reports to `listener`."""

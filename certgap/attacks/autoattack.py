@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals, check_lengths
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
@@ -49,6 +50,8 @@ class AutoAttack(IterativeAttack, AnyNormAttack):
         # A loose certificate says little about the scale, and doubling up from it would use every search.
         budget = (FIRST_BUDGET * radii).clamp(LEAST_BUDGET * limit, limit)
         failed_at, rows = radii.clone(), closest.undecided_rows(radii)
+        losses = (_cross_entropy, _dlr)[: 1 + (victim.classes > 2)]  # DLR needs three classes
+        runs = (self.searches + 1) * len(losses)
         for search in range(self.searches + 1):
             if self.epsilon and not search:
                 budget = torch.full_like(radii, self.epsilon)
@@ -56,8 +59,9 @@ class AutoAttack(IterativeAttack, AnyNormAttack):
                 counts = closest.open_radii(failed_at).cumsum(1)
                 budget, rows = closest.asked[(2 * counts < counts[:, -1:]).sum(1)], counts[:, -1].nonzero()[:, 0]
             left = rows
-            for loss in (_cross_entropy, _dlr)[: 1 + (victim.classes > 2)]:  # DLR needs three classes
-                left = self._apgd(closest, left, budget[left], loss) if len(left) else left
+            for run, loss in enumerate(losses, search * len(losses)):
+                with progress.part(run / runs, (run + 1) / runs):
+                    left = self._apgd(closest, left, budget[left], loss) if len(left) else left
             failed_at[left] = budget[left]
             found = closest.distances.isfinite()
             budget = torch.where(found, (failed_at + closest.distances) / 2, (2 * budget).clamp(max=limit))
@@ -81,6 +85,7 @@ class AutoAttack(IterativeAttack, AnyNormAttack):
         window = max(round(0.22 * self.steps), 1)
         check = window
         for step in range(self.steps + 1):
+            progress.report_step(step, self.steps + 1)
             look = self.look(closest.victim, points, rows)
             going = ~closest.offer(rows, look)
             left = going.nonzero()[:, 0]

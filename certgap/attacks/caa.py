@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals, check_lengths
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Estimator, Observation, Victim
@@ -59,9 +60,11 @@ class CAA(IterativeAttack, AnyNormAttack):
         shortest = self.min_step or min(shortest, longest)
         points, stalled = images[rows], torch.zeros_like(labels)
         centres, sizes = points[:, None][:, :0], radii[rows, None][:, :0]
-        for _ in range(self.steps) if len(rows) else ():
+        for step in range(self.steps) if len(rows) else ():
+            progress.report_step(step, self.steps, len(rows) / len(images))
             look = self.look(victim, points, rows)
-            radius, on_label = look.radius, look.prediction == labels[rows]
+            with progress.part(step / self.steps, (step + 1) / self.steps):  # a certifier may report its search
+                radius, on_label = look.radius, look.prediction == labels[rows]
             certified = ~on_label & look.confident
             stalled[rows] += certified & ~closest.keep(rows, look, certified)
             centres = torch.cat([centres, points[:, None]], 1)

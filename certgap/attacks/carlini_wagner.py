@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
@@ -43,10 +44,11 @@ class CarliniWagner(IterativeAttack):
         closest = Closest(victim, images, labels, self.refine)
         rows, constant = torch.arange(len(images), device=images.device), None
         edge = math.atanh(1 / STRETCH)
-        for _ in range(self.searches):
+        for search in range(self.searches):
             weights = ((2 * images - 1) / STRETCH).atanh().requires_grad_()
             optimizer = torch.optim.Adam([weights], betas=(0.8, 0.99), eps=1e-12)
             for step in range(self.steps):
+                progress.report_step(search * self.steps + step, self.searches * self.steps)
                 points = (1 + STRETCH * weights.tanh()) / 2
                 look = self.look(victim, points.clamp(0, 1), rows)
                 adversarial = closest.offer(rows, look)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
@@ -47,6 +48,7 @@ class DDN(IterativeAttack):
         rows, points = torch.arange(len(images), device=images.device), images
         norm = torch.full_like(radii, self.initial_norm)
         for step in range(self.steps):
+            progress.report_step(step, self.steps)
             look = self.look(victim, points, rows)
             adversarial = closest.offer(rows, look)
             if victim.radii and not closest.undecided(radii).any():

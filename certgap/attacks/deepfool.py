@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals
 from certgap.attacks.closest import Closest
 from certgap.certification.victim import Victim
@@ -41,6 +42,7 @@ class DeepFool(IterativeAttack, AnyNormAttack):
         norm, rows = victim.norm, closest.undecided_rows(radii)
         points, targets = images[rows], None
         for step in range(self.steps + 1) if len(rows) else ():
+            progress.report_step(step, self.steps + 1, len(rows) / len(images))
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
             if step == self.steps or not going.any():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import AnyNormAttack, IterativeAttack, Proposals, check_lengths
 from certgap.attacks.closest import Closest, just_inside
 from certgap.certification.victim import Victim
@@ -41,6 +42,7 @@ class PGD(IterativeAttack, AnyNormAttack):
         if victim.radii and not self.step_size:
             size = min(size, max(victim.radii[0] / 4, 2.5 * victim.radii[-1] / self.steps))
         for step in range(self.steps + 1) if len(rows) else ():
+            progress.report_step(step, self.steps + 1, len(rows) / len(images))
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
             if step == self.steps or not len(left := going.nonzero()[:, 0]):

@@ -19,6 +19,7 @@ from certgap.evaluation.record_folder import RecordFolder
 from certgap.evaluation.records import Record
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings, with_norm
+from certgap.evaluation.setup import Setup
 from certgap.evaluation.worker import Worker
 from certgap.runs.folder import local_path
 from certgap.runs.lock import occupy
@@ -81,8 +82,8 @@ def evaluate(
         try:
             selection = Selection.of(dataset, settings.images, settings.indices, collate)
             selection = selection.representative() if settings.indices is None else selection
-            worker = Worker(network, selection, with_norm(certifier), settings, device)
-            described = ranks.gather(worker.manifest["settings"] | {"code": worker.manifest["code"]})
+            setup = Setup(network, selection, with_norm(certifier), settings, device)
+            described = ranks.gather(setup.manifest["settings"] | {"code": setup.manifest["code"]})
         except (KeyboardInterrupt, SystemExit):
             if not ranks.failure:
                 print("Stopped before any work; run the same command again to resume.", file=sys.stderr)
@@ -92,7 +93,7 @@ def evaluate(
         path = ranks.from_rank_zero(lambda: place if settings.output_dir else place / folder_name(described[0]))
         folder = RecordFolder(path)
         ranks.from_rank_zero(lambda: occupy(folder, held))
-        worker.work(folder, ranks, progress_bar)
-        summary = ranks.from_rank_zero(lambda: worker.setup.finish(folder, on_complete))
+        Worker(setup, ranks).work(folder, progress_bar)
+        summary = ranks.from_rank_zero(lambda: setup.finish(folder, on_complete))
         lines = ranks.from_rank_zero(lambda: [record.to_json() for record in folder.read_records().values()])
     return Result(path, summary, list(map(Record.from_json, lines)))

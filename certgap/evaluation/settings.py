@@ -62,6 +62,8 @@ class Settings:
             attack.check_norm(guarantee.norm)
         if not guarantee.noisy and any(attack.sigma for attack in attacks.values()):
             raise InputError(f"an attack has its own sigma, but {type(certifier).__name__} uses no noise")
-        if attacks:
+        if (finder := certifier.finder) and finder.casefold() in map(str.casefold, attacks):
+            raise InputError(f"the certifier's own counterexamples are named {finder!r}: give the attack another name")
+        if attacks or finder:
             certifier.check_judge(self.judge_samples)
         return attacks

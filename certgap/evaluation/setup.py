@@ -1,25 +1,26 @@
-"""A run as one rank holds it: its checked parts, its manifest, the work on a group, and the summary."""
+"""A run as one rank holds it: its checked parts, its manifest, and the summary."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from certgap.certification import Certifier, Job
+from certgap.certification import Certifier, Job, Smoothing
 from certgap.errors import InputError
+from certgap.evaluation.cost import multiply_adds
 from certgap.evaluation.gallery import write_gallery
 from certgap.evaluation.pipeline import Pipeline
+from certgap.evaluation.plan import CERTIFY
 from certgap.evaluation.radii import Scale
 from certgap.evaluation.record_folder import RecordFolder
-from certgap.evaluation.records import Record
 from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings
 from certgap.evaluation.summary import summarise
 from certgap.execution.modes import frozen_copy, true_float32
+from certgap.execution.profiling import logits_of
 from certgap.networks import Network
 from certgap.runs import probes
 from certgap.runs.folder import SUMMARY
@@ -28,10 +29,16 @@ from certgap.runs.libraries import versions
 from certgap.runs.manifest import describe
 from certgap.runs.migrations import FORMAT
 
+#: The most values of the images in one pass without noise.
+PLAIN_VALUES = 1 << 21
+
 
 def network_name(network: nn.Module) -> str:
-    """A `Network`'s architecture, or the class of any other."""
-    return network.spec["name"] if isinstance(network, Network) else type(network).__name__
+    """A `Network`'s architecture; or the class of any other, with the architectures of the `Network`s that it holds."""
+    if isinstance(network, Network):
+        return network.spec["name"]
+    parts = ", ".join(part.spec["name"] for part in network.modules() if isinstance(part, Network))
+    return type(network).__name__ + (f"({parts})" if parts else "")
 
 
 class Setup:
@@ -48,12 +55,19 @@ class Setup:
                 f"radii has {radii[-1]}, above {model.ceiling:.6g}, the largest {guarantee.norm.name} radius that "
                 f"can be certified here: ask for less{', or give the certifier more draws' * guarantee.noisy}"
             )
+        self._network, finder = frozen_copy(network), certifier.finder
         with true_float32(device):
-            logits = probes.logits(frozen := frozen_copy(network), sample)
-            no_gradient = probes.why_no_gradient(frozen, sample) if self.attacks else None
-        self.pipeline = Pipeline(
-            model, int(settings.judge_samples), int(settings.seed), no_gradient, guarantee.norm, radii
-        )
+            logits = probes.logits(self._network, sample)
+            no_gradient = probes.why_no_gradient(self._network, sample) if self.attacks else None
+            work = multiply_adds(self._network, sample[0]) if self.attacks else 1
+        judging = int(settings.judge_samples), int(settings.seed), no_gradient, guarantee.norm, radii
+        self.pipeline = Pipeline(model, *judging, finder=finder, multiply_adds=work)
+        #: The relative cost of each kind of step, from which the time left is told until that kind has been timed.
+        self.costs = {name: self.pipeline.passes(attack) for name, attack in self.attacks.items()}
+        # Without a number of draws, certifying is taken to be half of the work.
+        samples = certifier.samples if isinstance(certifier, Smoothing) else None
+        self.costs[CERTIFY] = samples or max(sum(self.costs.values()), 1)
+        found = {finder: {"class": type(certifier).__name__}} if finder else {}
         evident = selection.origin() | {"network": network_name(network)}
         self._device, self._versions = device, versions()
         #: What this call asks for. The folder's manifest may hold more attacks.
@@ -61,7 +75,7 @@ class Setup:
             "format_version": FORMAT,
             "settings": {
                 "certifier": describe(certifier),
-                "attacks": {name: describe(attack) for name, attack in self.attacks.items()},
+                "attacks": found | {name: describe(attack) for name, attack in self.attacks.items()},
                 "judge_samples": self.pipeline.judge_samples,
                 "seed": self.pipeline.seed,
                 "images": len(selection.indices),
@@ -70,6 +84,7 @@ class Setup:
                 "radii": list(radii) or None,
             },
             "guarantee": vars(guarantee) | {"norm": guarantee.norm.name},
+            "finder": finder,
             "tested": {
                 key: evident.get(key) if told is None else told for key, told in asdict(settings.tested).items()
             },
@@ -91,17 +106,13 @@ class Setup:
     def environment(self) -> dict[str, Any]:
         return {"device": self._device.type, **self.pipeline.model.execution, "versions": self._versions}
 
-    def do_group(
-        self, group: list[int], names: list[str], stored: Mapping[int, Record]
-    ) -> tuple[list[Record], dict[str, np.ndarray]]:
-        images, labels = self.selection.read(group)
-        images = images.to(self.pipeline.model.device)
-        records = [stored.get(index) for index in group]
-        if not all(records):
-            fresh = self.pipeline.certify(group, images, labels)
-            records = [old or new for old, new in zip(records, fresh, strict=True)]
-        attacks = {name: self.attacks[name] for name in names}
-        return self.pipeline.attack([record for record in records if record], images, attacks)
+    @torch.no_grad()
+    def plain_predictions(self, images: Tensor) -> list[int | None]:
+        """The network's own classes, without noise. None where its logits name no class, as with a NaN."""
+        with true_float32(self._device):
+            parts = images.split(max(PLAIN_VALUES // images[0].numel(), 1))
+            top, classes = torch.cat([logits_of(self._network, part) for part in parts]).max(1)
+        return [None if found < 0 else found for found in classes.where(top.isfinite(), -1).tolist()]
 
     def finish(self, folder: RecordFolder, on_complete: Callable[[Path], object] | None) -> dict[str, Any]:
         """Sort the records, and write the summary, which marks the run as complete."""

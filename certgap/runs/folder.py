@@ -19,6 +19,10 @@ from certgap.runs.migrations import FORMAT, upgraded
 
 MANIFEST, RECORDS, SUMMARY, REPORT = "run.json", "records.jsonl", "summary.json", "report.html"
 EXAMPLES, GALLERY, WORK = "examples", "gallery.npz", ".certgap"
+#: The records of the groups that are in progress, in a file each.
+UNFINISHED = f"{WORK}/unfinished"
+#: Examples by the paths that their records give them.
+Examples = dict[str, np.ndarray]
 #: True in the manifest from a failed screening audit until the records are dropped.
 DISCREDITED = "discredited"
 #: The keys that every manifest has, and those of its settings.
@@ -120,31 +124,36 @@ class RunFolder:
                         f"{self.path} holds {name}, but no {MANIFEST}: it is not a certgap run; use another output_dir"
                     )
 
-    def read_lines(self) -> Iterator[bytes]:
-        """The lines of the records, of which a dying writer may have torn some."""
-        if (self.path / RECORDS).exists():
-            with (self.path / RECORDS).open("rb") as lines:
+    def read_lines(self, name: str = RECORDS) -> Iterator[bytes]:
+        """The lines of a file of records, of which a dying writer may have torn some."""
+        if (self.path / name).exists():
+            with (self.path / name).open("rb") as lines:
                 yield from lines
 
-    def write_lines(self, lines: bytes) -> None:
-        """Replace all records."""
+    def write_lines(self, lines: bytes, name: str = RECORDS) -> None:
+        """Replace a file of records."""
         with self.writing():
-            write_whole(self.path / RECORDS, lines)
+            write_whole(self.path / name, lines)
 
-    def append(self, lines: bytes, examples: Mapping[str, np.ndarray]) -> None:
-        """Store a finished group: the examples first, so that no record names a file that is not there."""
+    def append(self, lines: bytes, examples: Examples, name: str = RECORDS) -> None:
+        """Add to a file of records: the examples first, so that no record names a file that is not there."""
         with self.writing():
-            for name, example in examples.items():
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            for path, example in examples.items():
+                (self.path / path).parent.mkdir(parents=True, exist_ok=True)
                 np.save(content := io.BytesIO(), example)
-                write_whole(self.path / name, content.getvalue())
-            with (self.path / RECORDS).open("a+b") as file:
+                write_whole(self.path / path, content.getvalue())
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            with (self.path / name).open("a+b") as file:
                 if end := file.seek(0, os.SEEK_END):
                     file.seek(end - 1)
                 torn = file.read(1) not in (b"", b"\n")
                 file.write(b"\n" * torn + lines)
                 file.flush()
                 os.fsync(file.fileno())
+
+    def unfinished_files(self) -> list[str]:
+        """The names of the files of the groups that are in progress."""
+        return [f"{UNFINISHED}/{path.name}" for path in sorted((self.path / UNFINISHED).glob("*.jsonl"))]
 
     def example(self, attack: str, index: int) -> np.ndarray | None:
         """An example, unless its file is missing or damaged."""
@@ -163,7 +172,8 @@ class RunFolder:
         """Remove all results."""
         self.mark_incomplete()
         with self.writing():
-            (self.path / RECORDS).unlink(missing_ok=True)
+            for name in (RECORDS, *self.unfinished_files()):
+                (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / EXAMPLES, ignore_errors=True)
 
     def set_aside(self) -> Path:

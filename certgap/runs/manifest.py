@@ -41,17 +41,19 @@ def folder_name(identity: Mapping[str, Any]) -> str:
     return "certgap-" + hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def conflicts(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str]) -> list[str]:
+    """Why a folder's certificates, and its results of the attacks in `started`, are not those of the wanted run."""
+    new, (kept, code) = wanted["settings"], _of_started(stored, wanted, started)
+    shared = {name: new["attacks"].get(name, settings) for name, settings in kept.items()}
+    found = _differences(stored["settings"] | {"attacks": kept}, new | {"attacks": shared})
+    return found or _other_logits(stored, wanted) or _other_code(code, wanted["code"])
+
+
 def merge(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str], where: str) -> dict[str, Any]:
     """The manifest with which to go on in a folder that has results, those of the attacks in `started` among them."""
-    old, new = stored["settings"], wanted["settings"]
-    kept = {name: settings for name, settings in old["attacks"].items() if name in started}
-    shared = {name: new["attacks"].get(name, settings) for name, settings in kept.items()}
-    code = stored.get("code", wanted["code"] | {"attacks": {}})
-    code = code | {"attacks": {name: value for name, value in code["attacks"].items() if name in started}}
-    found = _differences(old | {"attacks": kept}, new | {"attacks": shared})
-    if found := found or _other_logits(stored, wanted) or _other_code(code, wanted["code"]):
+    if found := conflicts(stored, wanted, started):
         raise InputError(f"{where} holds a run with other settings ({'; '.join(found)}); use another output_dir")
-
+    new, (kept, code) = wanted["settings"], _of_started(stored, wanted, started)
     return {
         **stored,
         "settings": new | {"attacks": kept | new["attacks"]},
@@ -59,6 +61,15 @@ def merge(stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str
         "code": code | {"attacks": code["attacks"] | wanted["code"]["attacks"]},
         "environments": stored["environments"] + [e for e in wanted["environments"] if e not in stored["environments"]],
     }
+
+
+def _of_started(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], started: set[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The stored settings of the attacks in `started`, and the stored hashes of code without those of other attacks."""
+    kept = {name: settings for name, settings in stored["settings"]["attacks"].items() if name in started}
+    code = stored.get("code", wanted["code"] | {"attacks": {}})
+    return kept, code | {"attacks": {name: value for name, value in code["attacks"].items() if name in started}}
 
 
 def _other_logits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 HIDDEN = "***"
-_SECRET = r"(?:key|token|secret|passw(?:or)?d|credentials?|auth)(?![a-z])"
+_SECRET = r"(?:key|token|secret|passw(?:or)?d|passphrase|credentials?|auth(?:orization)?)(?![a-z])"
 #: A shorter value of a variable, such as `1` or `false`, is a switch.
 SHORTEST_SECRET = 6
 

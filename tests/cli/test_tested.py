@@ -52,6 +52,7 @@ def test_what_was_tested_is_no_part_of_the_identity(cli, mnist_root):
     ("given", "kept"),
     [
         (["--trainer.logger.api_key", "abc", "--seed", "1"], ["--trainer.logger.api_key", "***", "--seed", "1"]),
+        (['--data.headers={"Authorization": "Bearer abc"}'], ["--data.headers=***"]),
         (["--data.hf_token=abc", "test"], ["--data.hf_token=***", "test"]),
         (['--trainer.logger={"init_args": {"password": "abc"}}'], ["--trainer.logger=***"]),
         (["--uri", "https://me:abc@example.invalid/x?sig=abc"], ["--uri", "https://***@example.invalid/x?***"]),

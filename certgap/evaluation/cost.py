@@ -1,0 +1,51 @@
+"""What the work on an image costs, by rule, and so how many images an attack takes at once."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from certgap.attacks import Attack
+from certgap.execution.profiling import at_least_two, run_hooked
+
+#: The multiply-adds of the forward passes of one piece of an attack, which is what a killed run loses. Chosen so that
+#: the slowest default attack on LeNet-5 takes under a minute on one core.
+PIECE_WORK = 3e11
+#: The least multiply-adds of one step of a piece. A smaller step is mostly Python's time, which cutting would multiply.
+STEP_WORK = 2e8
+#: A CUDA device gets so many times as much of both.
+GPU_FACTOR = 1000
+#: The steps of an attack that does not tell them. It is about CAAPlus's number.
+USUAL_STEPS = 200
+
+
+def steps_of(attack: Attack) -> int:
+    """About the most steps that an attack takes on an image, from its settings."""
+    steps = getattr(attack, "steps", None) or getattr(attack, "queries", None)
+    factors = (
+        steps if isinstance(steps, int) else USUAL_STEPS,
+        *(getattr(attack, k, 1) for k in ("searches", "effort")),
+    )
+    return math.ceil(
+        math.prod(factor for factor in factors if isinstance(factor, int | float) and 0 < factor < math.inf)
+    )
+
+
+def piece_size(steps: int, step_work: int, judge_work: int, device: torch.device) -> int:
+    """The images in a piece, from the multiply-adds of one image's step and verdict."""
+    factor = GPU_FACTOR if device.type == "cuda" else 1
+    return max(int(factor * max(PIECE_WORK / (steps * step_work + judge_work), STEP_WORK / step_work)), 1)
+
+
+@torch.no_grad()
+def multiply_adds(network: nn.Module, image: Tensor) -> int:
+    """Those of one pass through the convolutions and linear layers, and at least one for each weight."""
+    pair, counts = at_least_two(image[None]), []
+
+    def count(layer: nn.Conv2d | nn.Linear, _: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            counts.append(output.numel() * layer.weight[0].numel())
+
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    run_hooked(network, pair, [layer.register_forward_hook(count) for layer in layers])
+    return max(sum(counts) // len(pair), sum(weight.numel() for weight in network.parameters()), image.numel())
