@@ -15,6 +15,8 @@ from certgap.logits import pick
 
 #: Added to every step, as in the authors' code, so that a point on the boundary moves.
 LEAST_STEP = 1e-4
+#: About the steps that an image takes, far fewer than it may. It only serves to report progress.
+USUAL_STEPS = 10
 
 
 @dataclass(kw_only=True)
@@ -42,7 +44,7 @@ class DeepFool(IterativeAttack, AnyNormAttack):
         norm, rows = victim.norm, closest.undecided_rows(radii)
         points, targets = images[rows], None
         for step in range(self.steps + 1) if len(rows) else ():
-            progress.report_step(step, self.steps + 1, len(rows) / len(images))
+            progress.report_step(step, min(step + USUAL_STEPS, self.steps + 1), len(rows) / len(images))
             look = self.look(victim, points, rows)
             going = ~closest.offer(rows, look)
             if step == self.steps or not going.any():

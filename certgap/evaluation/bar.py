@@ -1,5 +1,6 @@
 """The progress bar, and the time left. Nothing here decides a result, so it may read the clock."""
 
+import statistics
 import threading
 import time
 from collections.abc import Mapping
@@ -35,7 +36,7 @@ class Reading:
         known = {kind: self.seconds[kind] / images for kind, images in self.images.items() if images}
         if not known:
             return None
-        unit = sum(known.values()) / sum(costs[kind] for kind in known)
+        unit = statistics.median(pace / costs[kind] for kind, pace in known.items())
         return {kind: known.get(kind, unit * cost) for kind, cost in costs.items()}
 
 
@@ -111,14 +112,19 @@ class Bar:
     def draw(self) -> None:
         readings = [reading for _, reading in sorted(self._readings.items())]
         done, busy = sum(readings, Reading()), sum(reading.doing is not None for reading in readings)
-        paces, words = done.paces(self._costs) or {}, []
-        if whole := sum(paces.get(kind, 0) * images for kind, images in self._work.items()):
-            rest = sum(paces[kind] * max(count - done.images.get(kind, 0), 0) for kind, count in self._work.items())
-            self._line.n = max(self._line.n, self._total - self._left * min(rest / whole, 1))
-            words.append(f"{tqdm.format_interval(rest / max(busy, 1))} left")
-        self._line.set_postfix_str(", ".join(filter(None, [*words, done.doing])))
+        rest = {kind: max(images - done.images.get(kind, 0), 0) for kind, images in self._work.items()}
+        # The count goes by the fixed costs. By the paces, it would have to step back whenever one is corrected.
+        if whole := _weighted(self._work, self._costs):
+            self._line.n = max(self._line.n, self._total - self._left * min(_weighted(rest, self._costs) / whole, 1))
+        paces = done.paces(self._costs)
+        left = paces and f"{tqdm.format_interval(_weighted(rest, paces) / max(busy, 1))} left"
+        self._line.set_postfix_str(", ".join(word for word in (left, done.doing) if word))
 
     def close(self, finished: bool) -> None:
         if finished:
             self._line.n, self._line.postfix = self._total, None
         self._line.close()
+
+
+def _weighted(images: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return sum(count * weights[kind] for kind, count in images.items())

@@ -9,8 +9,8 @@ from certgap.attacks import Attack
 from certgap.execution.profiling import at_least_two, run_hooked
 
 #: The multiply-adds of the forward passes of one piece of an attack, which is what a killed run loses. Chosen so that
-#: the slowest default attack on LeNet-5 takes under a minute on one core.
-PIECE_WORK = 3e11
+#: the slowest default attack on LeNet-5 takes about a minute on one core.
+PIECE_WORK = 2.5e11
 #: The least multiply-adds of one step of a piece. A smaller step is mostly Python's time, which cutting would multiply.
 STEP_WORK = 2e8
 #: A CUDA device gets so many times as much of both.

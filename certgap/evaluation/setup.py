@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from certgap.certification import Certifier, Job, Smoothing
 from certgap.errors import InputError
@@ -41,6 +42,14 @@ def network_name(network: nn.Module) -> str:
     return type(network).__name__ + (f"({parts})" if parts else "")
 
 
+def _origin(selection: Selection) -> dict[str, str | None]:
+    """The data set and its split. A subset is named as one, since a record's index is a position in it."""
+    origin, split = selection.origin(), getattr(selection.dataset, "split", None)
+    if isinstance(selection.dataset, Subset):
+        origin["dataset"] = f"Subset({origin['dataset']})"
+    return origin | ({"split": split} if isinstance(split, str) else {})
+
+
 class Setup:
     """Making one checks the network, the images and the attacks, and writes nothing."""
 
@@ -68,7 +77,7 @@ class Setup:
         samples = certifier.samples if isinstance(certifier, Smoothing) else None
         self.costs[CERTIFY] = samples or max(sum(self.costs.values()), 1)
         found = {finder: {"class": type(certifier).__name__}} if finder else {}
-        evident = selection.origin() | {"network": network_name(network)}
+        evident = _origin(selection) | {"network": network_name(network)}
         self._device, self._versions = device, versions()
         #: What this call asks for. The folder's manifest may hold more attacks.
         self.manifest: dict[str, Any] = {

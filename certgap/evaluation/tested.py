@@ -9,8 +9,8 @@ class Tested:
 
     Attributes:
         dataset: The class of the data module, or else of the data set.
-        split: `test`, `val` or `train`.
-        network: A `Network`'s name, or else the network's class.
+        split: `test`, `val` or `train`, or what the data set calls it.
+        network: A `Network`'s name, or else the network's class with the names of the `Network`s in it.
         method: The class of the module.
         epsilon: The module's own radius, which the tables then show.
         training_seed: The seed with which the training started.

@@ -30,18 +30,18 @@ def clock(monkeypatch):
 @pytest.fixture
 def shown(capsys):
     """Draws a bar of 16 images from some meters, and gives its count and its seconds left."""
-    line = bar.Bar(16, 16, dict.fromkeys(COSTS, 16), COSTS)
 
     def shown(*meters):
+        line = bar.Bar(16, 16, dict.fromkeys(COSTS, 16), COSTS)
         for rank, meter in enumerate(meters):
             line.note(rank, meter.read())
         line.draw()
+        line.close(False)
         text = capsys.readouterr().err.split("\r")[-1]
         left = re.search(r"(\d+):(\d+) left", text)
         return float(re.search(r"([\d.]+)/16", text)[1]), left and 60 * int(left[1]) + int(left[2])
 
-    yield shown
-    line.close(False)
+    return shown
 
 
 def test_the_time_left_comes_from_the_first_report_and_then_from_what_each_step_took(clock, shown):
@@ -55,7 +55,7 @@ def test_the_time_left_comes_from_the_first_report_and_then_from_what_each_step_
     clock.now = 36
     meter.report(0.5)  # it takes 7 s
     meter.report(0.1)
-    assert shown(meter) == (4.5, 8 + 12 * 7)
+    assert shown(meter) == (5, 8 + 12 * 7)
 
 
 def test_two_ranks_halve_the_time_left(clock, shown):

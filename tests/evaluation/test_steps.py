@@ -1,4 +1,4 @@
-"""Each step's results are stored as they come, long attacks are cut into pieces, and plain classes are recorded."""
+"""Each step's results are stored as they come, long attacks are cut into pieces, and what else a run notes."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from certgap.attacks import CAA, CAAPlus, CarliniWagner
 from certgap.certification import IntervalBounds, Job, Smoothing
@@ -110,7 +110,8 @@ def test_a_group_in_progress_is_not_trusted_without_its_manifest():
 
 def test_the_rule_cuts_a_long_attack_on_a_cpu_and_nothing_that_is_quick():
     images, network = torch.rand(28, 1, 28, 28), Network("lenet5")
-    assert (work := cost.multiply_adds(network, images[0])) == 117_600 + 240_000 + 48_000 + 10_080 + 840
+    work = cost.multiply_adds(network, images[0])
+    assert work == 117_600 + 240_000 + 48_000 + 10_080 + 840
     records = [Record(index, 0, 0, 0.1) for index in range(28)]
 
     def sizes(certifier, attack):
@@ -172,3 +173,11 @@ def test_the_plain_prediction_is_the_networks_own_in_eval_mode():
 def test_a_bound_certifier_records_the_plain_prediction_of_a_lone_image():
     (record,) = run("run", data=dataset(1), certifier=IntervalBounds(), attacks={}).records
     assert record.plain_prediction == 1
+
+
+def test_a_subset_a_named_split_and_a_wrapped_network_are_told():
+    (data := TensorDataset(torch.rand(2, 1, 28, 28), torch.zeros(2))).split = "extra"
+    network, certifier = nn.Sequential(Network("ibp_small")), IntervalBounds()
+    whole, part = (run(None, network, d, certifier, attacks={}).summary["tested"] for d in (data, Subset(data, [1])))
+    assert (whole["dataset"], whole["split"], whole["network"]) == ("TensorDataset", "extra", "Sequential(ibp_small)")
+    assert part["dataset"] == "Subset(TensorDataset)"
