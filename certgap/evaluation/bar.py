@@ -1,5 +1,6 @@
 """The progress bar, and the time left. Nothing here decides a result, so it may read the clock."""
 
+import math
 import statistics
 import threading
 import time
@@ -82,7 +83,7 @@ class Meter:
         else:
             return 0.0
         silent = time.monotonic() - at
-        return share + (1 - share) * silent / (silent**4 + expected**4 + 1e-12) ** 0.25
+        return share + (1 - share) * silent / math.hypot(silent * silent, expected * expected, 1e-6) ** 0.5
 
     def _with_step(self, share: float, doing: str | None) -> Reading:
         if self._step is None:

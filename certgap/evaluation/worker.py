@@ -1,7 +1,8 @@
 """One rank's part in a run: doing groups until none is left. Only rank 0 touches the folder."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from torch import Tensor
@@ -46,13 +47,11 @@ class Worker:
         dispatcher = None if ranks.rank else Dispatcher(folder, setup.manifest, setup.selection.indices)
         shown = ranks.gather(progress_bar)[0]  # a refused folder ends every rank here, without the advice to resume
         try:
-            with ExitStack() as stack:
-                if shown and dispatcher:
-                    stack.enter_context(dispatcher.showing(setup.costs, ranks))
-                stack.enter_context(ranks.serving(dispatcher))
-                if shown:
-                    stack.enter_context(progress.listening(meter.report))
-                    stack.enter_context(ranks.in_background(lambda: self._tell(meter), TICK_SECONDS))
+            with (
+                dispatcher.showing(setup.costs, ranks) if shown and dispatcher else nullcontext(),
+                ranks.serving(dispatcher),
+                self._telling(meter) if shown else nullcontext(),
+            ):
                 self._do_groups(meter)
         except BaseException as error:
             advice = f"Finished work is kept in {folder.path}; run the same command again to resume."
@@ -74,8 +73,6 @@ class Worker:
                 finally:
                     self._report_audit()
                 task = self._ranks.call(Dispatcher.hand_in, *results)
-        meter.end()
-        self._tell(meter)
 
     def _do_group(self, task: Task, meter: Meter) -> Results:
         """The group's records, and the examples of its last step."""
@@ -116,8 +113,17 @@ class Worker:
                 records.append(replace(record, attacks=record.attacks | others, plain_prediction=plain))
         return records, examples
 
-    def _tell(self, meter: Meter) -> None:
-        self._ranks.call(Dispatcher.note, self._ranks.rank, meter.read())
+    @contextmanager
+    def _telling(self, meter: Meter) -> Iterator[None]:
+        """Keep rank 0 informed of this rank's progress."""
+
+        def tell() -> None:
+            self._ranks.call(Dispatcher.note, self._ranks.rank, meter.read())
+
+        with progress.listening(meter.report), self._ranks.in_background(tell, TICK_SECONDS):
+            yield
+        meter.end()
+        tell()
 
     def _report_audit(self) -> None:
         if self._model.execution.get(FAILED_AUDIT) and not self._failure_recorded:

@@ -1,5 +1,6 @@
 """Each step's results are stored as they come, long attacks are cut into pieces, and what else a run notes."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,16 @@ def test_a_group_in_progress_is_not_trusted_without_its_manifest():
     for folder in ("run", "whole"):
         run(folder, data=dataset(12), attacks={}, seed=1)
     assert outcome("run") == outcome("whole")
+
+
+def test_a_folder_without_the_optional_fields_takes_another_attack():
+    run("run", data=dataset(4), attacks={"a": counted()})
+    for name, key in (("run.json", "finder"), ("summary.json", "finder"), ("records.jsonl", "plain_prediction")):
+        text = Path("run", name).read_text()
+        contents = map(json.loads, text.splitlines() if name == "records.jsonl" else [text])
+        Path("run", name).write_text("\n".join(json.dumps({k: c[k] for k in c if k != key}) for c in contents))
+    records = run("run", data=dataset(4), attacks={"a": (old := counted()), "b": counted()}).records
+    assert not old._sizes and all(list(r.attacks) == ["a", "b"] and r.plain_prediction is None for r in records)
 
 
 def test_the_rule_cuts_a_long_attack_on_a_cpu_and_nothing_that_is_quick():
