@@ -57,11 +57,22 @@ def test_a_run_writes_the_documented_folder_table_and_tensorboard_log(accelerato
         "seconds",
         "attacks",
         "draws",
+        "plain_prediction",
     ]
     assert wrong["attacks"] == {} and [record["index"] for record in attacked] == [2, 4]
     for record in attacked:
         found = record["attacks"]["caa"]
-        assert list(found) == ["status", "distance", "prediction", "radius", "seconds", "draws", "example", "queries"]
+        assert list(found) == [
+            "status",
+            "distance",
+            "prediction",
+            "radius",
+            "seconds",
+            "draws",
+            "example",
+            "queries",
+            "curve",
+        ]
         example = np.load(Path("run", found["example"]))
         assert example.dtype == np.float32 and example.shape == (1, 4, 4)
         assert found["distance"] == pytest.approx(np.linalg.norm(example - IMAGES[record["index"]].numpy()))
