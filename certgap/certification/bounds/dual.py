@@ -20,7 +20,7 @@ from certgap.certification.bounds.reduced import Reduced
 #: tuned on training images of six MNIST and CIFAR-10 networks.
 SLOPE_RATE, MULTIPLIER_RATE, LAST_RATE = 0.15, 0.5, 0.4
 #: The factors by which a search changes a problem's pace, and the limits of that.
-SLOWER, FASTER, PACES = 0.4, 1.3, (1e-4, 1.5)
+SLOWER, FASTER, PACES = 0.4, 1.3, (0.05, 1.5)
 #: Above float64's error in a bound, so that a margin of exactly 0 is never proved positive.
 ROUNDING = 1e-9
 
@@ -141,6 +141,15 @@ def bound(network: Reduced, problems: Problems, depth: int | None = None) -> Ten
     """A lower bound for each problem, in float64. `depth` is as for `search`."""
     slopes, multipliers = problems.slopes.clamp(0, 1).double(), problems.multipliers.clamp_min(0).double()
     return _Pass(network, problems, depth).backward(slopes, multipliers).nan_to_num(-torch.inf, -torch.inf) - ROUNDING
+
+
+def linear_forms(network: Reduced, leaf: Problems) -> tuple[Tensor, Tensor]:
+    """Each term of one problem as `rows · δ + constants`, if every ReLU is split and has its side's slope."""
+    each_term = leaf.select(torch.zeros_like(leaf.rows[:, 0]))
+    each_term.rows[0], each_term.signs[0] = leaf.rows[:, 0], leaf.signs[:, 0]
+    work = _Pass(network, each_term)
+    work.backward(each_term.slopes.double(), torch.zeros_like(work.signs))
+    return work.outer[: network.pixels].T, network.bias[:, 0] @ work.inner
 
 
 def search(network: Reduced, problems: Problems, steps: int, depth: int | None = None) -> Solution:

@@ -105,13 +105,16 @@ class Verifier:
         if refutes(root.solution.change.T, now=True) or not root.network.size or budget.left <= 0:
             return False
         tree = Tree(root.network, root.solution)
-        if tree.grow(budget.part(FIRST_DOMAINS), refutes):
-            return True
-        while budget.left > 0 and self.found.distance > radius:
+        proved = tree.grow(budget.part(FIRST_DOMAINS), refutes)
+        while not proved and budget.left > 0 and tree.witness is None and self.found.distance > radius:
             before, root = root.solution.bounds, self._tightened(root, budget, constrained=True)
             if not len(root.rivals):
                 return True
-            if not root.network.size or root.solution.bounds - before <= LEAST_GAIN * before.abs():
+            if root.network.size and root.solution.bounds - before > LEAST_GAIN * before.abs():
+                tree = Tree(root.network, root.solution)
+            else:
+                proved = tree.grow(budget, refutes)
                 break
-            tree = Tree(root.network, root.solution)
-        return self.found.distance > radius and tree.grow(budget, refutes)
+        if tree.witness is not None:
+            refutes(tree.witness[None], now=True)
+        return proved
