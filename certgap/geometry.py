@@ -129,12 +129,13 @@ class L2(Norm):
         The best t puts δ on the sphere. The first one tried gives at least the ball's bound, and each next one more.
         """
         wanted, tiny = radii.square(), torch.finfo(rows.dtype).tiny
-        stretch = radii / norms(rows).clamp_min(tiny**0.25)
+        stretch = radii / (lengths := norms(rows)).clamp_min(tiny**0.25)
         for _ in range(STRETCHINGS):
             step = (rows * each(-stretch, rows)).clamp_(down, up)
             stretch = stretch * (wanted / dots(step, step).clamp_min(tiny)).sqrt().clamp(1, 100)
         step = (rows * each(-stretch, rows)).clamp_(down, up)
-        return dots(rows, step) + (dots(step, step) - wanted) / (2 * stretch).clamp_min(tiny), step
+        least = dots(rows, step) + (dots(step, step) - wanted) / (2 * stretch).clamp_min(tiny)
+        return least.masked_fill(lengths == 0, 0), step  # or a ReLU whose input is always 0 would seem unstable
 
     def chord(self, centres: Tensor, radii: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         middle = (centres @ directions[..., None])[..., 0]
@@ -213,9 +214,12 @@ def at_distance(images: Tensor, directions: Tensor, distances: Tensor) -> Tensor
 
 
 def room(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the largest change of each value that the box and any p-norm's ball allow."""
+    """The least and the largest change of each value that the box and any p-norm's ball allow.
+
+    They hold 0 between them, even for a value that has been rounded just past the box.
+    """
     reach = each(radii, images)
-    return torch.maximum(-images, -reach), torch.minimum(1 - images, reach)
+    return torch.maximum(-images, -reach).clamp_max(0), torch.minimum(1 - images, reach).clamp_min(0)
 
 
 def inside_box(directions: Tensor, points: Tensor) -> Tensor:

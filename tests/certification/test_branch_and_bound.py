@@ -1,4 +1,5 @@
 import math
+from functools import cache
 from itertools import pairwise, product
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import nn
 
 from certgap import progress
 from certgap.certification import NOTHING, BranchAndBound, Crown, Job
-from certgap.certification.bounds import branching, reduced, verifier
+from certgap.certification.bounds import branch_and_bound, branching, reduced, verifier
 from certgap.certification.bounds.counterexamples import Counterexamples
 from certgap.errors import InputError
 from certgap.geometry import as_norm
@@ -77,10 +78,23 @@ def bracket(certifier, network, image):
     return found.radius.item(), certifier.guarantee.norm.measure(point.double() - image).item()
 
 
+@cache
+def solved(seed, *widths):
+    network, image = perceptron(seed, *widths)
+    return network, image, exact_linf_distance(network, image)
+
+
+@pytest.fixture(autouse=True)
+def _short_attacks(monkeypatch):
+    """They would take most of the time, and leave branching fewer counterexamples to find."""
+    monkeypatch.setattr(branch_and_bound, "FULL_ATTACK", 30)
+
+
 @pytest.fixture
 def no_counterexamples(monkeypatch):
     """So that only sound bounds stand between the verifier and a radius that is too large."""
-    monkeypatch.setattr(Counterexamples, "_keep", lambda *_: None)
+    for search in ("attack", "descend"):
+        monkeypatch.setattr(Counterexamples, search, lambda *_: None)
 
 
 def proved(certifier, network, image, *radii):
@@ -91,8 +105,8 @@ def proved(certifier, network, image, *radii):
     ("seed", "widths"), [(8, (6, 14, 3)), (1, (5, 8, 8, 3)), (2, (8, 10, 6, 2)), (3, (4, 6, 6, 6, 2))]
 )
 def test_the_bracket_closes_on_the_exact_linf_distance(seed, widths):
-    network, image = perceptron(seed, *widths)
-    truth, (lower, upper) = exact_linf_distance(network, image), bracket(BranchAndBound(math.inf), network, image)
+    network, image, truth = solved(seed, *widths)
+    lower, upper = bracket(BranchAndBound(math.inf), network, image)
     assert truth * 0.998 < lower < truth + 1e-6 and truth - 1e-6 < upper < truth * 1.002
     assert Crown(math.inf).certify(network, image).radius < 0.99 * truth
 
@@ -108,8 +122,7 @@ def test_the_bracket_closes_on_the_exact_l2_distance(seed):
 @pytest.mark.parametrize("seed", range(4, 7))
 def test_no_bound_proves_a_radius_just_past_the_exact_distance(seed, first_domains, no_counterexamples, monkeypatch):
     monkeypatch.setattr(verifier, "FIRST_DOMAINS", first_domains)
-    network, image = perceptron(seed, 5, 8, 6, 3)
-    truth = exact_linf_distance(network, image)
+    network, image, truth = solved(seed, 5, 8, 6, 3)
     assert proved(BranchAndBound(math.inf, 400), network, image, 0.97 * truth, 1.0002 * truth) == 0.97 * truth
 
 
@@ -167,7 +180,8 @@ def test_results_repeat_the_budget_holds_and_a_listener_can_stop_the_search(monk
     monkeypatch.setattr(branching, "search", lambda *a: domains.append(a[1].width) or search(*a))
     with progress.listening(shares.append):
         first = bracket(BranchAndBound(math.inf, 1500), network, image)
-    assert 300 < sum(domains) <= 1500 and shares == sorted(shares) and shares[-1] == 1
+    gains = [share for share in shares if share]
+    assert 300 < sum(domains) <= 1500 and gains == sorted(gains) and gains[-1] == 1
     assert bracket(BranchAndBound(math.inf, 1500), network, image) == first
 
     def stop(share):
@@ -179,13 +193,20 @@ def test_results_repeat_the_budget_holds_and_a_listener_can_stop_the_search(monk
 
 
 @pytest.mark.parametrize(("module", "limit"), [(reduced, "MAX_WEIGHTS"), (branching, "MAX_OPEN_VALUES")])
-def test_a_search_past_its_memory_gives_up(module, limit, monkeypatch):
-    network, image = perceptron(1, 5, 8, 8, 3)
-    radius = 0.99 * exact_linf_distance(network, image)
+def test_a_search_past_its_memory_gives_up(module, limit, no_counterexamples, monkeypatch):
+    network, image, truth = solved(1, 5, 8, 8, 3)
+    radius = 0.99 * truth
     assert proved(BranchAndBound(math.inf), network, image, radius) == radius
     monkeypatch.setattr(module, limit, 0)
     monkeypatch.setattr(verifier, "tighten", lambda *_: None)
     assert proved(BranchAndBound(math.inf), network, image, radius) == 0
+
+
+def test_a_radius_that_no_budget_proves_is_not_tried_again(monkeypatch):
+    (network, image), trials = perceptron(0, 6, 14, 3), []
+    monkeypatch.setattr(verifier.Verifier, "proves", lambda _, radius, budget: trials.append(radius))
+    lower, _ = bracket(BranchAndBound(math.inf), network, image)
+    assert len(trials) == len(set(trials)) and trials[-1] == pytest.approx(1.001 * lower)
 
 
 def test_a_network_with_tanh_gets_crowns_radius_and_a_counterexample():

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from certgap.attacks import CAAPlus
-from certgap.certification import Crown, IntervalBounds, Job, SmoothedClassifier, Smoothing
+from certgap.certification import BranchAndBound, Crown, IntervalBounds, Job, SmoothedClassifier, Smoothing
+from certgap.certification.bounds import branch_and_bound, sdp_crown, verifier
 from certgap.errors import InputError
 from certgap.execution import screening
 from certgap.execution.cuda.layers import CudnnConv
@@ -21,6 +22,7 @@ from certgap.networks import Network, lenet5
 from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS, DISTANCES
 from tests.certification.test_bounds import random_network
+from tests.certification.test_branch_and_bound import perceptron
 from tests.execution.test_inference import DIGIT_NETWORKS, Residual, with_statistics
 from tests.oracles import at_distances, attack_records, linear, within_alpha
 
@@ -139,6 +141,25 @@ def test_bounds_give_the_cpus_radii(kind, norm, count, device, monkeypatch):
         # CROWN's margin jumps where a slope switches, and may cross zero more than once.
         torch.testing.assert_close(found.radius, expected.radius, rtol=0.05 if kind is Crown else 5e-4, atol=0)
         assert (found.radius / expected.radius - 1).abs().median() < 5e-4
+
+
+def decide_by_branching(device, norm, monkeypatch):
+    """One radius that CROWN does not prove, and one just past the true distance."""
+    monkeypatch.setattr(branch_and_bound, "QUICK_ATTACK", 3)
+    monkeypatch.setattr(sdp_crown, "STEPS", 2)
+    monkeypatch.setattr(verifier, "FIRST_DOMAINS", 0)
+    (network, image), radii = perceptron(1, 8, 5, 2), {2: (0.23, 0.24), math.inf: (0.11, 0.115)}[norm]
+    assert Crown(norm).certify(network, image).radius < radii[0]
+    moved, points = on(device, network, image)
+    found = BranchAndBound(norm).bind(moved, Job(points, 1, radii=radii)).certify(points, 0)
+    point, claimed = found.counterexamples
+    assert found.radius == radii[0] and claimed == network(point).argmax() != found.prediction
+    assert (point - image).flatten().norm(norm) <= radii[1]
+
+
+@pytest.mark.parametrize("norm", [2, math.inf])
+def test_branch_and_bound_decides_radii_near_the_true_distance(norm, device, monkeypatch):
+    decide_by_branching(device, norm, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from certgap.networks import Network
 from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS
 from tests.devices.stand_in import DEVICE, aten, stand_in
-from tests.devices.test_any_device import METHODS, contested, on
+from tests.devices.test_any_device import METHODS, contested, decide_by_branching, on
 from tests.oracles import at_distances, attack_records, linear
 
 
@@ -65,6 +65,12 @@ def lacking_on_mps(operators):
 
     names = (operator.name().removeprefix("aten::") for operator in operators)
     return [name for name in names if not has_kernel(name)]
+
+
+def test_on_mps_branch_and_bound_proves_on_the_cpu(monkeypatch):
+    with stand_in(float64=False) as usage:
+        decide_by_branching(DEVICE, 2, monkeypatch)
+    assert usage.operators and not lacking_on_mps(usage.operators)
 
 
 def test_the_mps_path_needs_no_float64_and_no_missing_kernel():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.certification.bounds.graph import Graph, Node
 from certgap.certification.bounds.operations import Activation, Affine, Conv, MaxPool, Relu, Scale, Sigmoid, Sum
 from certgap.certification.bounds.patches import Layout, Patches, Window
@@ -66,7 +67,9 @@ def _plan(graph: Graph, start: int) -> _Plan:
 def passes(graph: Graph, start: int, count: int, device: torch.device) -> Iterator[slice]:
     """So many rows on a node, cut into the parts that go back together."""
     step = max((GPU_PASS_VALUES if is_accelerator(device) else PASS_VALUES) // _plan(graph, start).values, 1)
-    return (slice(first, first + step) for first in range(0, count, step))
+    for first in range(0, count, step):
+        progress.report(0)  # the caller knows the share, but a listener may stop a long walk here
+        yield slice(first, first + step)
 
 
 def substitute(

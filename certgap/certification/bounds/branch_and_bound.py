@@ -38,7 +38,8 @@ class BranchAndBound(IntervalBounds):
 
     Args:
         norm: 2, infinity or a `Norm`. By default the module's, or else 2.
-        domains: The budget for each image. One costs about half a millisecond on a network of 5,000 ReLUs.
+        domains: The budget for each image. One costs about half a millisecond on a network of 5,000 ReLUs. The
+            bounds that come before any split may overdraw it.
         tolerance: A bracket is closed once its ends differ by this share.
     """
 
@@ -71,14 +72,15 @@ class _BranchingModel(BoundedModel):
     def certify(self, images: Tensor, seed: int) -> Certificates:
         with progress.part(0, 0):
             crown = super().certify(images, seed)
-        radii, points, classes = crown.radius.clone(), images.clone(), torch.full_like(crown.prediction, NOTHING)
+        radii, points = crown.radius.clone(), images.to("cpu", copy=True)
+        classes = torch.full_like(crown.prediction, NOTHING)
         for row, label in enumerate(crown.prediction.tolist()):
             if label != ABSTAIN:
                 image = images[row : row + 1]
                 found = Counterexamples(self.network, image, label, self.norm, self.rounding, derive_seed(seed, row))
                 with progress.part(row / len(images), (row + 1) / len(images)):
                     radii[row] = self._improved(float(radii[row]), found)
-                points[row], classes[row] = found.point[0], found.rival
+                points[row], classes[row] = found.point[0].cpu(), found.rival
         return Certificates(crown.prediction, radii, radii >= self.ceiling, counterexamples=(points, classes))
 
     def _improved(self, radius: float, found: Counterexamples) -> float:
@@ -107,7 +109,10 @@ def _decide(verifier: Verifier, proved: float, asked: list[float], budget: Budge
 
 
 def _narrow(verifier: Verifier, proved: float, ceiling: float, tolerance: float, budget: Budget) -> float:
-    """Climb toward the nearest counterexample. The cost of a proof grows so fast that the steps must shrink."""
+    """Climb toward the nearest counterexample. The cost of a proof grows so fast that the steps must shrink.
+
+    Each trial may spend an allowance. The step halves after a failure, and after a proof that took much of that.
+    """
     found, allowance = verifier.found, TRIAL_SHARE * budget.left
     found.attack(min(1.3 * proved, ceiling), ceiling, FULL_ATTACK)
     step = (min(found.distance, ceiling) - proved) / 2
@@ -120,6 +125,8 @@ def _narrow(verifier: Verifier, proved: float, ceiling: float, tolerance: float,
         if verifier.proves(trial, spent):
             proved, allowance = trial, max(allowance, 4 * spent.spent)
             step /= 2 if 8 * spent.spent > allowance else 1
+        elif step <= tolerance * proved and spent.left > 0 and found.distance == before:
+            break  # the shortest step has failed, and not for want of domains
         else:
             step, allowance = (trial - proved) / 2, allowance * (1 if found.distance < before else 1.25)
         if found.distance < before:

@@ -26,13 +26,13 @@ LEAF_DOMAINS = 16
 
 
 class Tree:
-    """The open domains of one margin."""
+    """The open domains of one margin. The network's bounds may be narrowed between two calls of `grow`."""
 
     def __init__(self, network: Reduced, root: Solution) -> None:
         self.network = network
         self.open = [self._children(root)]
         self.open[0].pace.fill_(1)
-        #: The minimiser δ of a domain that has nothing left to split and is not closed. No proof can follow then.
+        #: The minimiser δ of a domain that has nothing left to split and is not closed. The tree then proves nothing.
         self.witness: Tensor | None = None
 
     def grow(self, budget: Budget, refutes: Callable[[Tensor], bool]) -> bool:
@@ -78,10 +78,12 @@ class Tree:
     def _children(self, solution: Solution) -> Problems:
         """Both halves of each domain, side by side."""
         network, parents, sizes = self.network, solution.problems, solution.negative.abs()
+        # The widest neuron breaks a tie. One that is split already scores −1, as does a spare row for the other terms.
         scores = solution.costs(network) + 1e-12 * (network.rough.upper - network.rough.lower).clamp_min(0)
         scores = F.pad(scores.nan_to_num(0), (0, 0, 0, 1))
         scores.scatter_(0, parents.rows.where(parents.signs != 0, network.size).clamp_max(network.size), -1.0)
         neurons = scores.argmax(0)
+        # β is expected to be about as large as the coefficient on the neuron's output.
         scales = sizes.gather(0, neurons[None])[0] + 0.1 * sizes.amax(0) + 1e-3
         halves = torch.arange(2 * parents.width, device=neurons.device)
         columns, active = halves // 2, (halves % 2).float()

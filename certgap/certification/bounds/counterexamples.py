@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from certgap import progress
 from certgap.certification.victim import NOTHING
 from certgap.geometry import Norm, dots, each, inside_box, unit
 from certgap.logits import against_rival, pick
@@ -26,7 +27,7 @@ class Counterexamples:
     def __init__(self, network: nn.Module, image: Tensor, label: int, norm: Norm, rounding: float, seed: int) -> None:
         self.network, self.image, self.label, self.norm, self.rounding = network, image, label, norm, rounding
         self.point, self.rival, self.distance = image, NOTHING, math.inf
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator = torch.Generator(image.device).manual_seed(seed)
 
     def attack(self, start: float, limit: float, steps: int) -> None:
         """Search toward the leading rivals, from the image. `start` and `limit` are as for `descend`."""
@@ -55,14 +56,16 @@ class Counterexamples:
         best = points = self.norm.nearest(points, images, radii)
         distances = torch.full_like(radii, math.inf)
         for step in range(steps):
+            progress.report(0)  # no share of the budget, but a listener may stop the search
             share = (1 + math.cos(math.pi * min(step / (0.8 * steps), 1))) / 2
             size, seen = max(first * share, LAST_STEP * (1 - step / steps)), points
             if jitter and share:
-                noise = torch.randn(points.shape, generator=self._generator).to(points)
+                noise = torch.randn(points.shape, generator=self._generator, device=points.device)
                 seen = points + noise * each(radii * (jitter * share / self.norm.diameter(self.image.numel())), points)
             with torch.enable_grad():
                 logits = self.network((seen := seen.detach().requires_grad_()).clone())
-                (gradient,) = torch.autograd.grad((pick(logits, targets) - pick(logits, labels)).sum(), seen)
+                lead = (pick(logits, targets) - pick(logits, labels)).sum()
+                (gradient,) = torch.autograd.grad(lead + 0 * seen.sum(), seen)  # zero if the network detaches its input
             logits = self.network(points.clone()) if jitter and share else logits.detach()
             slack = self.rounding + 1e-5 * logits.abs().amax(1)
             lengths = self.norm.measure(points - images)

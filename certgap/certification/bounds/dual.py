@@ -3,6 +3,10 @@
 An unstable ReLU lies above `α·z` for every α in [0, 1]. A constraint `s·z ≥ 0` may be subtracted from the objective
 with any multiplier β ≥ 0. So every α and β gives a sound bound: they are searched in float32, and `bound` is then
 taken once in float64. Each problem is one column of each tensor here.
+
+As in `reduced`, δ is the change of the image, z the inputs of the unstable ReLUs and then the margins, and h the
+outputs of those ReLUs. A domain of branch and bound is a problem whose objective is a margin and whose constraints are
+its splits. The gradients are written out: they are the values at the relaxation's minimiser.
 """
 
 from collections.abc import Sequence
@@ -23,6 +27,11 @@ SLOPE_RATE, MULTIPLIER_RATE, LAST_RATE = 0.15, 0.5, 0.4
 SLOWER, FASTER, PACES = 0.4, 1.3, (0.05, 1.5)
 #: Above float64's error in a bound, so that a margin of exactly 0 is never proved positive.
 ROUNDING = 1e-9
+
+
+def assured(bounds: Tensor) -> Tensor:
+    """Lower bounds from float64, less its rounding. One that has overflowed, or is NaN, proves nothing."""
+    return bounds.nan_to_num(-torch.inf, -torch.inf) - ROUNDING
 
 
 class Problems(NamedTuple):
@@ -99,7 +108,8 @@ class _Pass:
         count, height = problems.width, self.blocks[-1].rows.stop
         lines = Relu().lines(network.lower[:size], network.upper[:size])
         self.chords, self.intercepts = lines.above, lines.ceiling
-        if depth is None and len(self.rows) > 1:  # a split ReLU is linear
+        if depth is None and len(self.rows) > 1:
+            # A split ReLU's chord is z or 0. Padding, and a constraint on a margin, go to a spare row that is dropped.
             rows, signs = self.rows[1:].where(self.signs[1:] != 0, size).clamp_max(size), self.signs[1:]
             self.chords = F.pad(lines.above, (0, 0, 0, 1)).repeat(1, count).scatter_(0, rows, signs.relu())[:size]
             self.intercepts = F.pad(lines.ceiling, (0, 0, 0, 1)).repeat(1, count).scatter_(0, rows, 0.0)[:size]
@@ -113,7 +123,7 @@ class _Pass:
     def backward(self, slopes: Tensor, multipliers: Tensor) -> Tensor:
         """The bounds. It leaves the minimising δ in `point`."""
         network, pixels = self.network, self.network.pixels
-        weights = -multipliers * self.signs
+        weights = -multipliers * self.signs  # the Lagrangian: the objective, less β · sign · z for each constraint
         weights[0] = self.signs[0]
         self.inner.zero_().scatter_add_(0, self.rows, weights)
         self.outer = self.blocks[-1].transposed @ self.inner[self.size :]
@@ -140,7 +150,7 @@ class _Pass:
 def bound(network: Reduced, problems: Problems, depth: int | None = None) -> Tensor:
     """A lower bound for each problem, in float64. `depth` is as for `search`."""
     slopes, multipliers = problems.slopes.clamp(0, 1).double(), problems.multipliers.clamp_min(0).double()
-    return _Pass(network, problems, depth).backward(slopes, multipliers).nan_to_num(-torch.inf, -torch.inf) - ROUNDING
+    return assured(_Pass(network, problems, depth).backward(slopes, multipliers))
 
 
 def linear_forms(network: Reduced, leaf: Problems) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from certgap.execution.hardware import is_accelerator
 
 #: A CPU multiplies a matrix as a sparse one if no more than this share of it is filled. Measured with AVX2.
 SPARSE = 0.35
+#: A matrix is packed so many values at a time, since the indices of all would take more memory than the result.
+PACKED_VALUES = 1 << 18
 
 
 class Sparse(NamedTuple):
@@ -34,11 +36,20 @@ def both_ways(matrix: Tensor) -> tuple[Matrix, Matrix]:
     """The matrix and its transpose."""
     if is_accelerator(matrix.device) or matrix.count_nonzero() > SPARSE * matrix.numel():
         return (dense := matrix.contiguous()), dense.T
-    rows, columns = matrix.nonzero(as_tuple=True)
-    values, order = matrix[rows, columns], columns.argsort(stable=True)
+    return _packed(matrix), _packed(matrix.T)
 
-    def packed(rows: Tensor, columns: Tensor, values: Tensor, height: int) -> Sparse:
-        return Sparse(torch.searchsorted(rows.contiguous(), torch.arange(height)).int(), columns.int(), values)
 
-    height, width = matrix.shape
-    return packed(rows, columns, values, height), packed(columns[order], rows[order], values[order], width)
+def in_float32(matrix: Matrix, transposed: Matrix) -> tuple[Matrix, Matrix]:
+    """The same pair. A dense matrix still shares its memory with its transpose."""
+    rough = matrix.float()
+    return rough, rough.T if isinstance(rough, Tensor) else transposed.float()
+
+
+def _packed(matrix: Tensor) -> Sparse:
+    def entries(part: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rows, columns = (part := part.contiguous()).nonzero(as_tuple=True)
+        return rows.bincount(minlength=len(part)), columns.int(), part[rows, columns]
+
+    parts = map(entries, matrix.split(max(PACKED_VALUES // matrix.shape[1], 1)))
+    counts, columns, values = map(torch.cat, zip(*parts, strict=True))
+    return Sparse((counts.cumsum(0) - counts).int(), columns, values)

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from certgap.certification.bounds.backward import passes, substitute
 from certgap.certification.bounds.graph import Graph
-from certgap.certification.bounds.matrices import Matrix, both_ways
+from certgap.certification.bounds.matrices import Matrix, both_ways, in_float32
 from certgap.certification.bounds.operations import Relu
 from certgap.certification.bounds.patches import Layout
 from certgap.execution.hardware import is_accelerator
 from certgap.geometry import Norm, room
 
-#: The most weights of a reduced network: 1 GiB in its two precisions.
+#: The most weights of a reduced network. Each takes 12 bytes in its two precisions, and up to 20 while it is built. A
+#: search holds two networks while it builds a third, which makes 2.75 GiB.
 MAX_WEIGHTS = 1 << 26
 #: The values in one vector for each problem of a batch, on a CPU and on a GPU.
 BATCH_VALUES, GPU_BATCH_VALUES = 1 << 17, 1 << 24
@@ -41,6 +42,8 @@ class Reduced:
     """z holds the unstable neurons in order, and then the margins. Vectors are columns, shaped (values, 1)."""
 
     blocks: Sequence[Block]
+    #: The same in float32. Every copy shares both.
+    rough_blocks: Sequence[Block]
     bias: Tensor
     #: The bounds on the unstable neurons.
     lower: Tensor
@@ -74,10 +77,9 @@ class Reduced:
 
     @cached_property
     def rough(self) -> "Reduced":
-        """The same in float32, for searching."""
-        blocks = [Block(rows, matrix.float(), transposed.float()) for rows, matrix, transposed in self.blocks]
+        """The same in float32, for searching. `tighten` keeps it up to date."""
         vectors = {name: getattr(self, name).float() for name in ("bias", "lower", "upper", "radius", "down", "up")}
-        return replace(self, blocks=blocks, **vectors)
+        return replace(self, blocks=self.rough_blocks, **vectors)
 
     def tighten(self, rows: Tensor, lower: Tensor, upper: Tensor) -> None:
         """Narrow the bounds on some neurons, in place."""
@@ -102,7 +104,8 @@ def reduce(
 ) -> Reduced | None:
     """The margins of `label` over `rivals`, around a batch of one image; or None if that takes over `MAX_WEIGHTS`."""
     assert all(isinstance(graph.nodes[position].operation, Relu) for position in bounds)
-    neurons = {at: ((lower < 0) & (upper > 0)).flatten().nonzero()[:, 0] for at, (lower, upper) in bounds.items()}
+    # A bound that is NaN settles nothing.
+    neurons = {at: (~((lower >= 0) | (upper <= 0))).flatten().nonzero()[:, 0] for at, (lower, upper) in bounds.items()}
     pixels, size = image.numel(), sum(map(len, neurons.values()))
     if (size + len(rivals)) * pixels + size * (size / 2 + len(rivals)) > MAX_WEIGHTS:
         return None
@@ -143,4 +146,5 @@ def reduce(
         for side in (0, 1)
     )
     down, up = (side.reshape(-1, 1) for side in room(image, radius))
-    return Reduced(blocks, torch.cat(biases)[:, None], lower[:, None], upper[:, None], norm, radius, down, up, neurons)
+    rough, bias = [Block(rows, *in_float32(*matrices)) for rows, *matrices in blocks], torch.cat(biases)
+    return Reduced(blocks, rough, bias[:, None], lower[:, None], upper[:, None], norm, radius, down, up, neurons)

@@ -16,12 +16,14 @@ from certgap.certification.bounds.ascent import Ascent
 from certgap.certification.bounds.backward import substitute
 from certgap.certification.bounds.budget import Budget
 from certgap.certification.bounds.crown import Relaxation
-from certgap.certification.bounds.dual import ROUNDING
+from certgap.certification.bounds.dual import assured
 from certgap.certification.bounds.patches import Layout
 from certgap.geometry import each, norms
 
 #: Steps of Adam on g / c and log λ, its first rate, and the share of it that is left in the end.
 STEPS, RATE, LAST_RATE = 60, 0.15, 0.1
+#: The steps end once every margin is above this in float32.
+ENOUGH = 1e-3
 
 
 def sdp_margins(crown: Relaxation, lipschitz: Sequence[float], label: Tensor, rivals: Tensor, budget: Budget) -> Tensor:
@@ -37,6 +39,7 @@ def sdp_margins(crown: Relaxation, lipschitz: Sequence[float], label: Tensor, ri
 
         def through(position: int, rows: Tensor, after: Layout, before: Layout) -> tuple[Tensor, Tensor]:
             lower, upper, centre, reach = (values.to(dtype) for values in layers[position])
+            # `weight` is λ, `inner` is g and `reach` is ρ. Each xᵢ is the better of the minimisers on both sides of 0.
             weight = (weights[position].to(dtype).exp() * norms(rows.detach()) / (2 * reach)).clamp(1e-12, 1e12)
             inner, curve = rows * slopes[position].to(dtype), each(weight, rows)
             with torch.no_grad():  # the minimum's gradient does not pass through the minimiser
@@ -56,7 +59,7 @@ def sdp_margins(crown: Relaxation, lipschitz: Sequence[float], label: Tensor, ri
     for step in range(STEPS):
         with torch.enable_grad():
             found = margins(twin)
-            if found.min() > 1e-3:
+            if found.min() > ENOUGH:
                 break
             gradients = torch.autograd.grad(found.sum(), variables)
         for ascent, gradient in zip(ascents, gradients, strict=True):
@@ -65,4 +68,4 @@ def sdp_margins(crown: Relaxation, lipschitz: Sequence[float], label: Tensor, ri
             values.detach().clamp_(0, 1)
         budget.spend(len(rivals))
     with torch.no_grad():
-        return margins(crown).nan_to_num(-torch.inf, -torch.inf) - ROUNDING
+        return assured(margins(crown))

@@ -1,4 +1,8 @@
-"""Proving one image robust at one radius, by ever dearer methods."""
+"""Proving one image robust at one radius, by ever dearer methods.
+
+Each takes only the margins that the last one left open: CROWN; in L2, SDP-CROWN; α-CROWN; α-CROWN on the neurons'
+bounds too; and β-CROWN's branching, one margin at a time. Only counterexamples are kept from one radius for the next.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +16,7 @@ from certgap.certification.bounds.branching import Tree
 from certgap.certification.bounds.budget import Budget
 from certgap.certification.bounds.counterexamples import Counterexamples
 from certgap.certification.bounds.crown import Relaxation
-from certgap.certification.bounds.dual import Problems, Solution, bound, search
+from certgap.certification.bounds.dual import Problems, Solution, assured, bound, search
 from certgap.certification.bounds.graph import Graph
 from certgap.certification.bounds.reduced import Bounds, Reduced, reduce
 from certgap.certification.bounds.sdp_crown import sdp_margins
@@ -53,9 +57,12 @@ class Verifier:
     _batches: "count[int]" = field(default_factory=count)
 
     def proves(self, radius: float, budget: Budget) -> bool:
-        """Whether the label is proved to lead everywhere within the radius. Counterexamples go to `found`."""
+        """Whether the label is proved to lead everywhere within the radius. Counterexamples go to `found`.
+
+        The bounds on the margins before any split are taken even if that overdraws the budget.
+        """
         crown = Relaxation(self.graph, self.image, self.image.new_tensor([radius]), self.norm)
-        margins = crown.margins(self.label)[0].nan_to_num(-torch.inf).index_fill(0, self.label, 1.0)
+        margins = assured(crown.margins(self.label)[0]).index_fill(0, self.label, 1.0)
         rivals = margins.argsort(stable=True)[: int((margins <= 0).sum())]
         return all(self._proves_some(crown, part, budget) for part in rivals.split(RIVALS) if len(part))
 
@@ -85,7 +92,7 @@ class Verifier:
         """A new root, without the neurons that have become stable. The old network is narrowed in place."""
         network = root.network
         tighten(network, root.solution, budget.part(budget.left / 2), constrained)
-        if (network.lower > network.upper).any():
+        if constrained and (network.lower > network.upper).any():  # no point is left at which the margin could fail
             return root._replace(rivals=root.rivals[:0])
         return self._root(network.radius, network.narrowed(root.bounds), root.rivals, budget) or root
 
@@ -93,6 +100,7 @@ class Verifier:
         radius = float(shared.network.radius)
 
         def refutes(changes: Tensor, now: bool = False) -> bool:
+            """Whether a counterexample is known within the radius, after a descent from these δ if one is due."""
             if now or next(self._batches) % DESCENT_EVERY == 0:
                 points = self.found.image + changes.reshape(-1, *self.image.shape[1:]).to(self.found.image)
                 targets = rival.to(points.device).expand(len(points))
@@ -113,6 +121,7 @@ class Verifier:
             if root.network.size and root.solution.bounds - before > LEAST_GAIN * before.abs():
                 tree = Tree(root.network, root.solution)
             else:
+                del root  # the tree goes on with its own network, now narrowed, and needs the memory of this one
                 proved = tree.grow(budget, refutes)
                 break
         if tree.witness is not None:
