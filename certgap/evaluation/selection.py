@@ -171,11 +171,16 @@ class Selection:
         return [str(name) for name in names] if isinstance(names, list | tuple) else None
 
     def origin(self) -> dict[str, str | None]:
-        """The class of the data set, and its split if it tells it as torchvision's do."""
+        """The class of the data set, its split if it tells it as torchvision's do, and a hash of its size and ends."""
         source = self._source()
         train = getattr(source, "train", None)
         split = ("train" if train else "test") if isinstance(train, bool) else None
-        return {"dataset": type(source).__name__, "split": split}
+        size = len(self.dataset)  # type: ignore[arg-type]
+        digest = hashlib.sha256(str(size).encode())
+        for index in (0, size - 1):
+            with suppress(Exception):  # an image that was not chosen may be unreadable, in any way
+                digest.update(self.read([index])[0].numpy().data)
+        return {"dataset": type(source).__name__, "split": split, "split_sha256": digest.hexdigest()}
 
     def _source(self) -> Dataset[Any]:
         dataset = self.dataset

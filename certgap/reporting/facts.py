@@ -36,8 +36,8 @@ def facts(run: Run) -> Facts:
         known = {"σ": sigmas[-1] if sigmas else None, "_log": f"{layout(run)} {set(sigmas) - set(sigmas[-1:])}"}
         return _present({"name": run.label, "norm": run.norm, **known})
     tested, certifier = dict(run.tested), dict(run.certifier)
-    for key in ("training_seed", "checkpoint", "command"):
-        del tested[key]
+    for key in ("training_seed", "checkpoint", "command", "split_sha256", "hyperparameters"):
+        tested.pop(key, None)
     if run.noisy and certifier.get("precision") in ("auto", "float32", "screened"):  # which give the same votes
         del certifier["precision"]
     certifier.pop("norm", None)
@@ -52,6 +52,7 @@ def facts(run: Run) -> Facts:
             "ε": epsilon and radius_name(epsilon),
             "_epsilon": epsilon,
             **tested,
+            **training_facts(run),
             "norm": run.norm,
             "certifier": certifier.pop("class"),
             **certifier,
@@ -64,6 +65,11 @@ def facts(run: Run) -> Facts:
             "_incomplete": None if run.complete else run.path.resolve(),
         }
     )
+
+
+def training_facts(run: Run) -> Facts:
+    """The settings of its training method."""
+    return _present({f"model.{name}": value for name, value in (run.tested.get("hyperparameters") or {}).items()})
 
 
 def _present(values: Mapping[str, object]) -> Facts:

@@ -1,7 +1,6 @@
 """Runs of one model and setting on disjoint images, joined into one."""
 
 import json
-import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -40,9 +39,7 @@ def _identity(run: Run) -> Hashable:
     if "code" not in run.manifest:
         return id(run)
     settings = {key: value for key, value in run.settings.items() if key not in ("images", "images_sha256")}
-    # The hash of the images covers only a run's own, so the command is all that tells two folders of images apart.
-    root = re.findall(r"--data\.(?:init_args\.)?root[= ](\S+)", run.tested["command"] or "")[-1:]
-    return json.dumps([facts(run), settings, run.manifest["code"], root], sort_keys=True)
+    return json.dumps([facts(run), settings, run.manifest["code"], run.tested.get("split_sha256")], sort_keys=True)
 
 
 def _joined(parts: list[Run]) -> Run:

@@ -11,7 +11,7 @@ import numpy as np
 from certgap.errors import InputError
 from certgap.evaluation import measures
 from certgap.reporting import names
-from certgap.reporting.facts import SEED, Facts, facts, grouped, layout
+from certgap.reporting.facts import SEED, Facts, facts, grouped, layout, training_facts
 from certgap.reporting.merging import merged
 from certgap.reporting.runs import Run
 
@@ -143,7 +143,7 @@ def _differ_by_seed(runs: list[Run]) -> bool:
         return False
     if own and runs[0].label:
         return True
-    # A run does not record how its model was trained, so paths that differ by more than a seed are believed.
+    # A run does not record its optimiser or epochs, so paths that differ by more than a seed are believed.
     in_paths = [tuple(re.findall(SEED, str(run.path.resolve()))) for run in runs]
     if all(in_paths):
         return len(set(map(layout, runs))) == 1 and (None not in recorded or _unique(in_paths))
@@ -164,7 +164,8 @@ def _names(told: list[Facts], groups: list[list[Run]]) -> list[str]:
 
 def _envelopes(rows: list[Row], told: list[Facts]) -> list[Envelope]:
     def fixed(row: Row) -> Hashable:
-        return frozenset(item for item in row.facts.items() if item[0] not in FREE_IN_ENVELOPE)
+        free = (*FREE_IN_ENVELOPE, *training_facts(row.first))  # published recipes change their settings with σ
+        return frozenset(item for item in row.facts.items() if item[0] not in free)
 
     def fit(family: list[Row]) -> bool:
         return _unique([row.facts["σ"] for row in family])

@@ -111,7 +111,7 @@ def members_tables(study: Study) -> list[Table]:
         "seed": "that of the test",
     }
     note = (
-        "A run records its method, network, σ, ε and test, but not the other settings of its training. To keep apart "
+        "A run records its method and its settings, but not its optimiser or epochs. To keep apart "
         "runs that differ in those, give each kind a --name."
     )
     return [Table("study-runs", "The runs of each row", ["run", *definitions], rows, note, definitions)] if rows else []

@@ -30,7 +30,8 @@ def _from_1(content: Content, summary: Mapping[str, Any]) -> Content:
         "subject": "the smoothed classifier" if smoothed else "the network",
         "noisy": smoothed,
     }
-    tested = ("dataset", "split", "network", "method", "epsilon", "training_seed", "checkpoint", "command")
+    tested = ["dataset", "split", "split_sha256", "network", "method", "hyperparameters", "epsilon"]
+    tested += ["training_seed", "checkpoint", "command"]
     settings = content["settings"] | {"radii": None}
     return content | {"settings": settings, "guarantee": guarantee, "tested": dict.fromkeys(tested)}
 

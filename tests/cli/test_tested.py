@@ -25,7 +25,9 @@ def test_the_usual_table_and_what_it_is_about(cli, refused, mnist_root, monkeypa
     start = lines.index(["L∞", "radius", "8/255", "0.1"])
     assert [line[0] for line in lines[start + 2 : start + 5]] == ["clean", "certified", "accuracy"]
     assert summary()["settings"]["radii"] == [8 / 255, 0.1] and list(summary()["settings"]["attacks"]) == ["caa_plus"]
-    assert summary()["tested"] == {
+    tested = summary()["tested"]
+    assert tested.pop("hyperparameters")["kappa"] == 0 and len(tested.pop("split_sha256")) == 64
+    assert tested == {
         "dataset": "MNISTDataModule",
         "split": "test",
         "network": "ibp_small",

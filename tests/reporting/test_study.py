@@ -8,6 +8,7 @@ from statistics import mean, stdev
 
 import pytest
 import torch
+from torch.utils.data import Subset
 
 from certgap.certification import Smoothing
 from certgap.evaluation.records import Record
@@ -89,6 +90,22 @@ def test_real_runs_merge_and_average():
     assert list(rows(*parts).values()) == [[5, 5]]
 
 
+def test_two_subsets_do_not_merge_and_two_recipes_are_not_averaged():
+    data = dataset(8, (1, 28, 28))
+
+    def run(folder, seed, part, indices, **settings):
+        torch.manual_seed(seed)
+        tested = Tested(training_seed=seed, hyperparameters=settings)
+        chosen = Settings(None, indices, {}, output_dir=folder, tested=tested)
+        return evaluate(
+            Network("lenet5"), Subset(data, part), Smoothing(30, sigma=0.5), chosen, progress_bar=False
+        ).path
+
+    assert len(rows(run("a", 0, range(4), [0, 1]), run("b", 0, range(4, 8), [2, 3]))) == 2
+    names = rows(*(run(f"seed{seed}", seed, range(4), [0], weight=weight) for seed, weight in enumerate((5, 10))))
+    assert [name.split()[-1] for name in names] == ["5", "10"]
+
+
 def test_disjoint_runs_merge_into_the_whole():
     records = synthetic.records(range(30), attacks={"a": (1, 0.3)})
     parts = [synthetic.illustrate(write(f"part{n}", records[n::2], attacks="a")) for n in (0, 1)]
@@ -110,7 +127,7 @@ def test_disjoint_runs_merge_into_the_whole():
         {"radii": [0.5]},
         {"split": "val"},
         {"dataset": "Other"},
-        {"command": "certgap test --data.root other"},
+        {"split_sha256": "other"},
         {"indices": range(19, 39)},
     ],
     ids=str,
