@@ -163,6 +163,14 @@ class CertifiedModule(CheckpointedModule, ABC):
     def test_step(self, *_: Any, **__: Any) -> None:
         """Runs no network: `CertifyAttackCallback` does the work, when the test epoch ends."""
 
+    def predict_step(self, batch: Tensor | Sequence[Tensor], *_: Any, **__: Any) -> dict[str, Tensor]:
+        """Each image's `prediction`, which is −1 for an abstention, and its `radius`, from `certifier()`.
+
+        A batch is a tensor of images, or a sequence that starts with one.
+        """
+        found = self.certifier().certify(self.network, batch[0] if isinstance(batch, Sequence) else batch)
+        return {"prediction": found.prediction, "radius": found.radius}
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         total = self._total_steps()
         if self._make_optimizer:

@@ -2,16 +2,19 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from certgap.certification.reuse import reused
 from certgap.certification.victim import Victim
-from certgap.errors import MAX_IMAGE_VALUES, InputError
+from certgap.errors import MAX_IMAGE_VALUES, InputError, check_positive
 from certgap.execution.modes import true_float32
 from certgap.geometry import Norm, as_norm
 
@@ -118,17 +121,47 @@ class Certifier(ABC):
     def check_judge(self, draws: int) -> None:  # noqa: B027
         """Refuse a number of draws with which the judge could confirm nothing."""
 
-    def certify(self, network: nn.Module, images: Tensor, seed: int | None = None) -> Certificates:
+    def certify(
+        self, network: nn.Module, images: Tensor, seed: int | None = None, radii: Sequence[float] = ()
+    ) -> Certificates:
         """Certify a batch of images in [0, 1], which are on the network's device.
 
+        With `radii`, it decides those and does no more work, so a radius is proved but need not be the largest.
         The noise is fresh unless a seed is given. The guarantee does not cover an image that was fitted to its noise.
         """
+        if isinstance(radii, str) or np.ndim(radii) != 1:
+            raise InputError(f"radii must be a list of numbers, such as [0.25, 0.5], not {radii!r}")
+        for radius in (listed := radii.tolist() if hasattr(radii, "tolist") else radii):
+            check_positive("each of radii", radius, or_zero=True)
+        asked = tuple(sorted(set(map(float, listed))))
+        with self._ready(network, images, seed, asked) as (model, images, seed):
+            self.check_radii(model, asked)
+            return model.certify(images, seed)
+
+    def check_radii(self, model: CertifiedModel, radii: tuple[float, ...]) -> None:
+        """Refuse rising radii that no image could reach."""
+        if radii and radii[-1] > model.ceiling:
+            raise InputError(
+                f"radii has {radii[-1]}, above {model.ceiling:.6g}, the largest {self.guarantee.norm.name} radius that "
+                f"can be certified here: ask for less{', or give the certifier more draws' * self.guarantee.noisy}"
+            )
+
+    @contextmanager
+    def _ready(
+        self, network: nn.Module, images: Tensor, seed: int | None, radii: tuple[float, ...]
+    ) -> Iterator[tuple[CertifiedModel, Tensor, int]]:
+        """A running model for one call, with the call's images and seed.
+
+        A seeded call makes its own set-up, so that nothing in its result depends on earlier calls.
+        """
         check_images(images)
-        images, seed = images.detach().float(), secrets.randbits(64) if seed is None else seed
+        images, fresh = images.detach().float(), secrets.randbits(64) if seed is None else seed
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            model = self.bind(network, Job(images[:: max(len(images) // 16, 1)][:16].clone(), len(images), seed))
-            with model.running():
-                return model.certify(images, seed)
+            job = Job(images[:: max(len(images) // 16, 1)][:16].clone(), len(images), fresh, radii)
+            bind = partial(self.bind, network, job)
+            lent = reused(network, images, (self, radii), bind) if seed is None else nullcontext(bind())
+            with lent as model, model.running():
+                yield model, images, fresh
 
 
 def check_images(images: Tensor) -> None:

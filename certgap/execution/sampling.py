@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.execution.hardware import is_accelerator, is_out_of_memory
 from certgap.execution.inference import FastNetwork
 from certgap.execution.layers import Forward
@@ -132,7 +133,9 @@ class Sampler:
 
         counts = torch.zeros(len(draws.points) * self.classes, dtype=torch.long, device=self.device)
         all_finite = torch.ones((), dtype=torch.bool, device=self.device)
+        done = 0
         for owners, classes, finite in self.map(work, draws.total, draws.block):
+            progress.report((done := done + len(owners)) / draws.total)
             self.tally(counts, owners, classes)
             all_finite &= finite
         check_finite(all_finite)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.execution.hardware import is_accelerator
 from certgap.execution.layers import Forward
 from certgap.execution.noise import Draws, Rows, derive_seed
@@ -78,7 +79,8 @@ class Screen:
         size = draws.block * max(ROUND_DRAWS // draws.block, 1)
         for start in range(0, draws.total, size):
             stop = min(start + size, draws.total)
-            self.sampler.tally(counts, draws.owners(start, stop), self.votes_in_two_passes(draws, start, stop))
+            with progress.part(start / draws.total, stop / draws.total):
+                self.sampler.tally(counts, draws.owners(start, stop), self.votes_in_two_passes(draws, start, stop))
         return counts.view(len(draws.points), -1)
 
     def vote(self, noisy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -94,7 +96,10 @@ class Screen:
 
         The first pass only queues work. The second makes the close calls' noise again, and rechecks it in full chunks.
         """
-        blocks = (self._call(*draws.make(first)) for first in range(start, stop, draws.block))
+        blocks = []
+        for first in range(start, stop, draws.block):
+            progress.report((first - start) / (stop - start))
+            blocks.append(self._call(*draws.make(first)))
         calls = _Calls(*map(torch.cat, zip(*blocks, strict=True)))
         rows, chunk = Rows.where(calls.doubtful, start), self.sampler.chunk
         parts = (rows.part(first, first + chunk) for first in range(0, len(rows.on_host), chunk))

@@ -29,6 +29,8 @@ MOST_CLOSE, MOST_CLOSE_IF_LIGHT, MOST_CLOSE_ON_GPU = 0.3, 0.15, 0.5
 GPU_LEAST_WORK = 2e12
 #: Attacks recheck nothing, so they take the half-precision network only up to this share of close calls.
 MOST_CLOSE_FOR_ATTACKS = 0.15
+#: The blocks that a short count aims for: one for each thread of a usual workstation.
+SHORT_BLOCKS = 16
 #: The key of `execution` that is set once an audit has failed, and so reaches the manifest's `environments`.
 FAILED_AUDIT = "failed_audit"
 
@@ -124,9 +126,14 @@ class Voter:
             return int(min(max(GROUP_WORK // (self.profile.multiply_adds * max(draws, 10_000)), 1), 32))
         return int(max(min(GPU_GROUP_WORK // (self._work() * max(draws, 10_000)), 1024), 1))
 
-    def count_votes(self, points: Tensor, draws: int, seed: int) -> Tensor:
-        """Each point's votes for each class, from `draws` independent float32 normals."""
-        noisy = self.sampler.draws(points, self.sigma, draws, seed, self.block)
+    def count_votes(self, points: Tensor, draws: int, seed: int, short: bool = False) -> Tensor:
+        """Each point's votes for each class, from `draws` independent float32 normals.
+
+        A `short` count, such as one look of a sequential test, comes in smaller blocks if threads would else lack work.
+        """
+        chunk = self.sampler.chunk
+        block = min(self.block, chunk * max(len(points) * draws // (SHORT_BLOCKS * chunk), 1)) if short else self.block
+        noisy = self.sampler.draws(points, self.sigma, draws, seed, block)
         if self.screen:
             try:
                 return self.screen.count_votes(noisy)
