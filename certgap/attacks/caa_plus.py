@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import AnyNormAttack, Proposals, check_noise
 from certgap.attacks.closest import Closest
 from certgap.attacks.line_search import search_ray
@@ -35,6 +36,8 @@ HOPELESS = 2.0
 #: With radii, a race with jitter is run again, so many times as long, if it ends within this multiple of an open one.
 #: Checked on MNIST training images and an adversarially trained CNN, at L∞ 0.3.
 RETRY_EFFORT, NEAR_MISS = 3.0, 1.03
+#: For the progress reports: about the race's share of the work beside the line search's, with noise and without.
+NOISY_RACE_SHARE, EXACT_RACE_SHARE = 0.5, 0.95
 
 
 @dataclass(kw_only=True)
@@ -69,10 +72,13 @@ class CAAPlus(AnyNormAttack):
     def propose(self, victim: Victim, images: Tensor, labels: Tensor, radii: Tensor) -> Proposals:
         schedule = NOISY if victim.sigma else CORNERED if victim.norm.has_corners else EXACT
         closest = Closest(victim, images, labels)
-        self._run(closest, closest.undecided_rows(radii), radii, schedule, self.effort)
-        if victim.radii and schedule.jitter:
+        retry = bool(victim.radii and schedule.jitter)
+        with progress.part(0, 0.5 if retry else 1):
+            self._run(closest, closest.undecided_rows(radii), radii, schedule, self.effort)
+        if retry:
             near = closest.open_radii(radii) & (closest.distances[:, None] < NEAR_MISS * closest.asked)
-            self._run(closest, near.any(1).nonzero()[:, 0], radii, schedule, RETRY_EFFORT * self.effort)
+            with progress.part(0.5, 1):
+                self._run(closest, near.any(1).nonzero()[:, 0], radii, schedule, RETRY_EFFORT * self.effort)
         return closest.proposals()
 
     def _run(self, closest: Closest, rows: Tensor, radii: Tensor, schedule: Schedule, effort: float) -> None:
@@ -82,10 +88,12 @@ class CAAPlus(AnyNormAttack):
         victim, images, labels, schedule = closest.victim, closest.images, closest.labels, schedule.scaled(effort)
         targets = victim.observe(images[rows], rows, 2 * self.draws).nearest_classes(labels[rows])
         race = Race(victim, images, labels, radii, schedule, rows, targets[:, : schedule.heats[0][0]])
+        racing = NOISY_RACE_SHARE if victim.sigma else EXACT_RACE_SHARE
         for width, steps, share in schedule.heats:
             race.narrow(width)
             for _ in range(steps):
                 race.advance(round(share * self.draws))
+                progress.report(racing * schedule.share_done(race.step))
             if victim.radii and not _drop_decided(race, closest, give_up=width <= 2):
                 return
 
@@ -94,12 +102,14 @@ class CAAPlus(AnyNormAttack):
         headings, distances = images.new_zeros(images.shape), radii.clone()
         for step in range(1, most + 1):
             race.advance(self.draws)
+            progress.report(racing * schedule.share_done(race.step))
             if step >= least:
                 headings[race.field.owner], distances[race.field.owner] = race.field.heading, race.field.distance
                 # Large images and deep networks have noisier gradients, and so go on for longer.
                 if not race.keep(race.field.loss_to_noise() > TOLERANCE / effort):
                     break
-        closest.merge(rows, search_ray(victim, images, labels, headings, distances, rows, effort))
+        with progress.part(racing, 1):
+            closest.merge(rows, search_ray(victim, images, labels, headings, distances, rows, effort))
 
 
 def _drop_decided(race: Race, closest: Closest, give_up: bool) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import Proposals
 from certgap.certification.victim import NOTHING, SAFETY, Victim
 from certgap.logits import best_other, pick
@@ -16,10 +17,10 @@ Ray = Callable[[Tensor, Tensor], Tensor]
 TOLERANCE, MOST_PASSES = 1e-3, 32
 #: The draws of the last look under noise. It and the constants below are checked on LeNet-5 at σ = 0.5 and 1.
 FINE_DRAWS = 2700
-#: In units of σ. Where the median distance is shorter, a search takes up to three times the draws.
-USUAL_DISTANCE = 3.6
-#: A step inward and one outward, over the one that the surplus would need at its steepest.
-INWARD, OUTWARD = 0.8, 1.4
+#: In units of σ. Where the median distance is shorter, a search takes more draws in proportion, up to three times.
+USUAL_DISTANCE = 2.9
+#: Each further look of a stage that still falls short makes the stride so many times as long.
+OUTWARD = 1.4
 #: A ray is given up if its best class has less than this share of the votes after a stage's last look.
 LEAST_SHARE = 0.1
 
@@ -69,24 +70,28 @@ def _newton(
 ) -> tuple[Tensor, Tensor]:
     """Newton's method on the surplus s under noise, `d ← d − stride · σ · s`, on few draws and at the end on many.
 
-    A certified radius changes no faster than the distance, so a stride of 1 would never cross s = 0. A shorter stride
-    inward and a longer one outward both end where s > 0, which is where the judge confirms.
+    A certified radius changes no faster than the distance, so a stride of 1 would never cross s = 0. The early
+    stages have so few draws that their safety margins lie past the last one's, which then mostly steps inward, and so
+    ends where s ≥ 0 and the judge confirms.
     """
     distances, classes = start.clone(), labels.clone()
     live = torch.arange(len(rows), device=rows.device)
     # Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
-    blur = (USUAL_DISTANCE * victim.sigma / start.cpu().quantile(0.5)).square().clamp(1, 3)
+    blur = (USUAL_DISTANCE * victim.sigma / start.cpu().quantile(0.5)).clamp(1, 3)
     fine = max(round(FINE_DRAWS * effort * float(blur)), 200)
     # (draws, safety, the surplus in units of σ that is close enough, the most looks)
-    for draws, safety, close, looks in ((fine // 12, 0.7, 0.2, 10), (fine // 5, 1.3, 0.2, 4), (fine, SAFETY, 0.15, 4)):
-        settled = []
+    stages = (fine // 12, 1.2, 0.2, 10), (fine // 5, 1.8, 0.2, 4), (fine, SAFETY, 0.13, 4)
+    drawn, usual = 0, sum(stage[0] for stage in stages)
+    for draws, safety, close, looks in stages:
+        settled, drawn = [], drawn + draws
         for attempt in range(looks):
             if not len(live):
                 break
-            poll = victim.poll(ray(rows[live], distances[live]), rows[live], draws)
+            with progress.part((drawn - draws * (not attempt)) / usual, drawn / usual):
+                poll = victim.poll(ray(rows[live], distances[live]), rows[live], draws)
             classes[live] = best_other(poll.shares, labels[live]).indices
             surplus = poll.surplus(classes[live], safety)
-            stride = torch.where(surplus > 0, INWARD, OUTWARD * OUTWARD**attempt)
+            stride = torch.where(surplus > 0, 1.0, OUTWARD**attempt)
             distances[live] = (distances[live] - victim.sigma * stride * surplus).clamp_min(0)
             done = (surplus.abs() < close) | ((surplus > 0) & (attempt == looks - 1))
             settled.append(live[done])

@@ -16,6 +16,8 @@ FIRST_USEFUL, LEAST_USEFUL = 0.8, 0.5
 LEAST_GAIN = 0.3
 #: The share of the steps after which there is no jitter, so that the last gradients are the candidate's own.
 JITTER_ENDS = 0.9
+#: In the progress reports, a step that most races do not reach counts as this share of one.
+RARE_STEP = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ class Schedule:
     @property
     def steps(self) -> int:
         return sum(steps for _, steps, _ in self.heats) + self.final_steps[1]
+
+    def share_done(self, step: int) -> float:
+        """The share of the draws spent after so many steps. The winner seldom takes more than its least steps."""
+        least, most = self.final_steps
+        spent = total = 0.0
+        for width, steps, share in (*self.heats, (1, least, 1.0), (1, most - least, RARE_STEP)):
+            spent, total = spent + width * share * min(max(step, 0), steps), total + width * share * steps
+            step -= steps
+        return spent / total
 
     def scaled(self, effort: float) -> "Schedule":
         """With so many times the steps."""

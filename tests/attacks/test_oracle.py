@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from certgap import progress
 from certgap.attacks import CAA, DDN, PGD, AutoAttack, CAAPlus, CarliniWagner, DeepFool
 from certgap.attacks.caa import ball_exit
-from certgap.certification import Crown, IntervalBounds, Smoothing
+from certgap.certification import Crown, IntervalBounds, Job, Smoothing
 from certgap.geometry import L2, at_distance, norms, unit
 from tests.oracles import at_distances, attack_records, linear, within_alpha
 
@@ -114,3 +115,13 @@ def test_at_distance_solves_for_the_clipped_norm():
     points = at_distance(images, unit(torch.randn_like(images) ** 3), distances)
     assert points.min() >= 0 and points.max() <= 1
     torch.testing.assert_close(norms(points - images), distances, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("certifier", [SMOOTHING, IntervalBounds()], ids=["smoothing", "intervals"])
+def test_caa_plus_reports_its_progress_in_small_rising_steps(certifier):
+    (images, labels), shares = at_distances(DISTANCES), []
+    victim = certifier.bind(linear(), Job(images, 3)).victim(3, 10_000, seed=0)
+    with progress.listening(shares.append):
+        CAAPlus().propose(victim, images, labels, torch.full((3,), 0.1))
+    steps = torch.tensor([0, *shares, 1]).diff()
+    assert steps.min() > -1e-6 and steps.max() < 0.1

@@ -148,6 +148,14 @@ def test_a_failed_audit_redoes_the_earlier_looks():
     assert torch.equal(screened.certify(images, 3).votes, exact.certify(images, 3).votes)
 
 
+def test_looks_do_not_depend_on_threads():
+    images, found = at_distances([0.24, 0.26, 0.6])[0], []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        found.append(Smoothing(5000, sigma=0.5).certify(linear(), images, seed=0, radii=[0.25]).votes)
+    assert torch.equal(*found)
+
+
 def test_a_resumed_run_repeats_its_records(tmp_path):
     def run():
         settings = Settings(images=None, attacks={}, output_dir=tmp_path, radii=[0.25, 0.5])

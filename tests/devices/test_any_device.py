@@ -103,6 +103,16 @@ def test_screening_gives_float32s_votes(device, monkeypatch):
     assert torch.equal(votes["screened"], votes["float32"]) and not torch.equal(votes["bf16"], votes["float32"])
 
 
+def test_radii_and_predictions_are_decided_wherever_the_network_moves(device):
+    network, certifier, (images, labels) = linear(), Smoothing(sigma=0.5, alpha=1e-6), at_distances([0.15, -0.7])
+    assert torch.equal(certifier.predict(network, images), labels)
+    network, images = network.to(device), images.to(device)
+    for _ in range(2):
+        assert torch.equal(certifier.predict(network, images), labels)
+    found = Smoothing(sigma=0.5, precision="screened").certify(network, images, seed=0, radii=[0.4])
+    assert torch.equal(found.prediction, labels) and (found.radius >= 0.4).tolist() == [False, True]
+
+
 def test_a_failed_audit_ends_screening(device):
     network, images = on(device, linear(), at_distances([0.3])[0])
     exact, screened = (Smoothing(sigma=0.5, precision=p).bind(network, Job(images, 1)) for p in ("float32", "screened"))

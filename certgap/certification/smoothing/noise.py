@@ -1,12 +1,13 @@
 """Differentiable logits of noisy copies of a point, for attacks. Certificates and verdicts never use this noise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.execution.hardware import is_accelerator
 from certgap.execution.noise import Normals, Rows, derive_seed
 from certgap.execution.sampling import input_gradient
@@ -73,8 +74,10 @@ class NoisyNetwork:
 
         return take
 
-    def logits(self, noisy: Take, total: int, reduce: Callable[[Tensor], Tensor] = lambda logits: logits) -> Tensor:
-        """The logits of all draws, or what `reduce` keeps of each chunk's."""
+    def chunks(
+        self, noisy: Take, total: int, reduce: Callable[[Tensor], Tensor] = lambda logits: logits
+    ) -> Iterator[Tensor]:
+        """The logits of all draws chunk by chunk, or what `reduce` keeps of them."""
 
         @torch.no_grad()
         def work(start: int, stop: int) -> Tensor:
@@ -84,11 +87,15 @@ class NoisyNetwork:
             self.note(logits)
             return reduce(logits.clamp_min(MASKED))
 
-        return torch.cat(list(self.sampler.map(work, total, self.sampler.piece(total))))
+        return self.sampler.map(work, total, self.sampler.piece(total))
 
     def votes(self, points: Tensor, draws: int) -> Tensor:
         """Classes shaped (points, draws), in memory that does not depend on the number of classes."""
-        return self.logits(self.noisy(points, draws), len(points) * draws, partial(torch.argmax, dim=1)).view(-1, draws)
+        total, done, votes = len(points) * draws, 0, []
+        for chunk in self.chunks(self.noisy(points, draws), total, partial(torch.argmax, dim=1)):
+            votes.append(chunk)
+            progress.report((done := done + len(chunk)) / total)
+        return torch.cat(votes).view(-1, draws)
 
 
 class NoisyLogits(torch.autograd.Function):
@@ -103,7 +110,7 @@ class NoisyLogits(torch.autograd.Function):
         points = points.detach().clone()
         noisy = network.noisy(points, draws)
         ctx.replay = (points, network, noisy, replayed)
-        return network.logits(noisy, len(points) * draws).view(len(points), draws, -1)
+        return torch.cat(list(network.chunks(noisy, len(points) * draws))).view(len(points), draws, -1)
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
