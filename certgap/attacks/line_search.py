@@ -17,8 +17,8 @@ Ray = Callable[[Tensor, Tensor], Tensor]
 TOLERANCE, MOST_PASSES = 1e-3, 32
 #: The draws of the last look under noise. It and the constants below are checked on LeNet-5 at σ = 0.5 and 1.
 FINE_DRAWS = 2700
-#: In units of σ. Where the median distance is shorter, a search takes more draws in proportion, up to three times.
-USUAL_DISTANCE = 2.9
+#: In units of σ. A shorter ray takes more draws in proportion, rounded to these multiples so that rays share looks.
+USUAL_DISTANCE, MULTIPLES = 2.7, (1.0, 1.3, 1.7, 2.3, 3.0)
 #: Each further look of a stage that still falls short makes the stride so many times as long.
 OUTWARD = 1.4
 #: A ray is given up if its best class has less than this share of the votes after a stage's last look.
@@ -38,12 +38,21 @@ def search_ray(
         return victim.norm.at_distance(images[rows], directions[rows], distances)
 
     points, classes = images.clone(), torch.full_like(labels, NOTHING)
-    if len(rows):
-        search = victim, ray, rows, start[rows], labels[rows]
-        limit = victim.norm.diameter(images[0].numel())
-        distances, classes[rows] = _newton(*search, effort) if victim.sigma else _bisect(*search, limit)
-        points[rows] = ray(rows, distances)
+    limit, parts = victim.norm.diameter(images[0].numel()), _by_draws(victim, rows, start)
+    done, total = 0.0, sum(multiple * len(part) for multiple, part in parts)
+    for multiple, part in parts:
+        search = victim, ray, part, start[part], labels[part]
+        with progress.part(done / total, (done := done + multiple * len(part)) / total):
+            distances, classes[part] = _newton(*search, multiple * effort) if victim.sigma else _bisect(*search, limit)
+        points[part] = ray(part, distances)
     return Proposals(points, classes)
+
+
+def _by_draws(victim: Victim, rows: Tensor, start: Tensor) -> list[tuple[float, Tensor]]:
+    """The rows by their multiple of the draws. Noise blurs a distance by a share of σ, which matters more if short."""
+    wanted = USUAL_DISTANCE * victim.sigma / start[rows].cpu().clamp_min(1e-12)
+    nearest = (wanted.clamp(max=MULTIPLES[-1])[:, None] - wanted.new_tensor(MULTIPLES)).abs().argmin(1)
+    return [(MULTIPLES[n], rows[(nearest == n).nonzero()[:, 0].to(rows.device)]) for n in nearest.unique().tolist()]
 
 
 def _bisect(
@@ -76,9 +85,7 @@ def _newton(
     """
     distances, classes = start.clone(), labels.clone()
     live = torch.arange(len(rows), device=rows.device)
-    # Noise blurs a distance by a fixed share of σ, which is a larger share of a short distance.
-    blur = (USUAL_DISTANCE * victim.sigma / start.cpu().quantile(0.5)).clamp(1, 3)
-    fine = max(round(FINE_DRAWS * effort * float(blur)), 200)
+    fine = max(round(FINE_DRAWS * effort), 200)
     # (draws, safety, the surplus in units of σ that is close enough, the most looks)
     stages = (fine // 12, 1.2, 0.2, 10), (fine // 5, 1.8, 0.2, 4), (fine, SAFETY, 0.13, 4)
     drawn, usual = 0, sum(stage[0] for stage in stages)

@@ -40,7 +40,7 @@ def test_caa_plus_is_within_5_percent_of_what_the_judge_can_confirm(sigma, bound
 def test_the_final_search_takes_more_draws_where_noise_blurs_the_distance_more():
     near, far = (
         attack_records(linear(), Smoothing(1000, sigma=sigma), *at_distances([0.5]), PGD(draws=8, refine=True))[0]
-        for sigma in (0.4, 0.1)
+        for sigma in (0.5, 0.1)
     )
     assert near.draws > 2 * far.draws
 

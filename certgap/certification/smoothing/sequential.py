@@ -91,7 +91,7 @@ class SequentialTest:
 
     def _unanimous(self, claims: int, alpha: float) -> int:
         """The fewest draws at which a unanimous vote proves so many claims, or else the cap."""
-        return bisect_left(range(self.cap), claims, key=lambda draws: self.proved(draws, 0, Look(draws, alpha)))
+        return bisect_left(range(self.cap), claims, key=lambda n: int(self.proved(n, 0, Look(n, alpha))))
 
     @property
     def ceiling(self) -> float:
