@@ -17,7 +17,7 @@ LEAST_GAIN = 0.3
 #: The share of the steps after which there is no jitter, so that the last gradients are the candidate's own.
 JITTER_ENDS = 0.9
 #: In the progress reports, a step that most races do not reach counts as this share of one.
-RARE_STEP = 0.1
+RARE_STEP = 0.05
 
 
 @dataclass(frozen=True)

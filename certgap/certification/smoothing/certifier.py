@@ -138,7 +138,8 @@ class SmoothedModel(CertifiedModel):
         found = self._run(test, images, seed)
         top, other = found.votes.T
         columns = test.radius(top, other, found.draws, found.alpha), top == test.cap, found.votes, found.draws
-        return Certificates(_predictions(found), *map(torch.from_numpy, columns))
+        radius, at_ceiling, votes, draws = map(torch.from_numpy, columns)
+        return Certificates(_predictions(found), radius, at_ceiling, votes, draws)
 
     def _run(self, test: SequentialTest, images: Tensor, seed: int) -> Outcome:
         def count_votes(rows: Ints, draws: int, look: int) -> Ints:
