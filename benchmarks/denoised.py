@@ -6,16 +6,30 @@ Each step keeps its result in `--out`, and is skipped or resumed when the comman
 import argparse
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import common
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset
 
+from certgap.attacks import PGD
+from certgap.certification import Smoothing
 from certgap.cli import main as certgap
-from certgap.datamodules import MNISTDataModule
-from certgap.networks import Network
+from certgap.datamodules import ImageFolderDataModule, MNISTDataModule
+from certgap.execution.cpu import winograd
+from certgap.execution.layers import channels_last
+from certgap.lightning_modules import DenoiserModule
+from certgap.networks import Denoised, DiffusionDenoiser, Network
+
+#: The training images for the ViT's last layer, further ones to score it, and its L2 penalty, which was not tuned.
+FITTED, HELD_OUT, DECAY = 3000, 200, 0.03
+#: A draw costs a core a sixth of a second, so there are few. More would certify more, and find closer examples.
+CAP, ATTACK = 128, PGD(steps=12, draws=16, step_size=0.2)
 
 
 @contextmanager
@@ -60,6 +74,72 @@ def mnist(root: Path, out: Path) -> None:
         )
 
 
+def vit(**source: Any) -> Network:
+    return Network("hf/facebook/dinov2-small", classes=10, resize=112, **source)
+
+
+def clean_vit(root: Path) -> Network:
+    """A pretrained ViT, whose last layer is fitted to a few clean training images."""
+    network, images = vit(pretrained=True).eval(), ImageFolderDataModule(root, augmentation="none").split("train")
+    head, features, labels = network.get_submodule("body.model.classifier"), [], []
+    chosen = Subset(images, torch.randperm(len(images))[: FITTED + HELD_OUT].tolist())
+    with torch.no_grad(), head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+        for batch, classes in DataLoader(chosen, 16):
+            network(batch)
+            labels.append(classes)
+    x, y = torch.cat(features), torch.cat(labels)
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        value = F.cross_entropy(head(x[:FITTED]), y[:FITTED]) + DECAY * head.weight.square().sum()
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    print(f"accuracy on held-out training images: {(head(x[FITTED:]).argmax(1) == y[FITTED:]).float().mean():.1%}")
+    return network
+
+
+def cifar10(root: Path, out: Path) -> None:
+    if not (weights := out / "vit.pt").exists():
+        with timed("classifier"):
+            torch.save(clean_vit(root).state_dict(), weights)
+    denoiser = with_fast_convolutions(DiffusionDenoiser("google/ddpm-cifar10-32", sigma=0.25))
+    module, data = DenoiserModule(Denoised(denoiser, vit(weights=weights))), ImageFolderDataModule(root)
+    smoothing = Smoothing(samples=CAP, alpha=0.001, bound="cohen")
+    with timed("certificates"):
+        settings = {"images": 100, "radii": [0.25], "attacks": {}, "output_dir": out / "run"}
+        records = common.through_callback(module, data, certifier=smoothing, **settings).records
+    certified = [record.index for record in records if record.correct and record.radius >= 0.25]
+    print(f"{len(certified)} of {len(records)} certified at 0.25, on {sum(r.draws or 0 for r in records):,} draws")
+    with timed("attacks"):
+        smoothing = replace(smoothing, samples=40, selection_samples=4)
+        settings = {"indices": certified[:3], "attacks": {"pgd": ATTACK}, "output_dir": out / "attacked"}
+        records = common.through_callback(module, data, certifier=smoothing, judge_samples=40, **settings).records
+    rows = [[r.index, r.radius, found.status, found.distance] for r in records for found in r.attacks.values()]
+    common.show(["image", "radius", "attack", "distance"], rows)
+
+
+@torch.no_grad()
+def with_fast_convolutions(denoiser: nn.Module) -> nn.Module:
+    """certgap cannot trace diffusers' code, and so would not find its CPU convolutions. They change only rounding."""
+    inputs: dict[nn.Module, torch.Tensor] = {}
+    convs = {name: conv for name, conv in denoiser.eval().named_modules() if isinstance(conv, nn.Conv2d)}
+    with ExitStack() as hooks:
+        for conv in convs.values():
+            hooks.enter_context(conv.register_forward_pre_hook(lambda conv, given: inputs.update({conv: given[0]})))
+        expected = denoiser(images := torch.rand(2, 3, 32, 32))
+    for name, conv in convs.items() if common.device().type == "cpu" else ():
+        if conv.stride == (1, 1) and winograd.saves_work(conv, sides := inputs[conv].shape[2:]):
+            fast = winograd.SmallMapConv(conv, *sides) if sides[0] <= winograd.SMALL_SIDE else winograd.TiledConv(conv)
+            fast.freeze()
+            denoiser.set_submodule(name, fast)
+            fast.register_forward_hook(lambda _, __, result: channels_last(result))
+    torch.testing.assert_close(denoiser(images), expected, rtol=0, atol=1e-4)
+    return denoiser
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=["mnist", "cifar10"])
@@ -68,7 +148,7 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    {"mnist": mnist}[options.data](options.root, options.out)
+    {"mnist": mnist, "cifar10": cifar10}[options.data](options.root, options.out)
 
 
 if __name__ == "__main__":

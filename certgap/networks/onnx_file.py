@@ -126,6 +126,8 @@ def _restated(node: NodeProto, name: str, values: dict[str, np.ndarray]) -> Node
         values[inputs[1]] = np.array([-1, *values[node.output[0]].shape[1:]], np.int64)
     elif kind in ("Cast", "CastLike") and values[inputs[0]].dtype == values[node.output[0]].dtype:
         kind, inputs, attributes = "Identity", inputs[:1], {}  # a cast would undo `double()`
+    elif kind == "Sum" and len(inputs) == 2:  # onnx2torch's sum works in place, which `vmap` refuses
+        kind = "Add"
     elif kind == "MatMul" and values[inputs[0]].ndim == values[inputs[1]].ndim == 2:  # which becomes `nn.Linear`
         kind = "Gemm"
     elif kind.startswith("Reduce") and kind != "ReduceSum" and inputs[1:] not in ([], [""]):
