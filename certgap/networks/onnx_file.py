@@ -70,13 +70,13 @@ def input_shape(model: ModelProto) -> tuple[int, ...]:
 def _drop_softmax(model: ModelProto) -> None:
     """A softmax over the classes changes no prediction, and bounds and attacks work better on the logits."""
     makers = {name: node for node in model.graph.node for name in node.output}
-    output = model.graph.output[0]
-    last = makers.get(output.name)
+    last = makers.get(model.graph.output[0].name)
     while last and last.op_type == "Identity":
         last = makers.get(last.input[0])
     if last and last.op_type in ("Softmax", "LogSoftmax"):
         axis = next((attribute.i for attribute in last.attribute if attribute.name == "axis"), -1)
-        if axis == 1 or (axis == -1 and len(output.type.tensor_type.shape.dim) == 2):
+        rank = len(onnx.shape_inference.infer_shapes(model).graph.output[0].type.tensor_type.shape.dim)
+        if axis == 1 or (axis == -1 and rank == 2):
             last.op_type = "Identity"
             del last.attribute[:]
 
@@ -128,6 +128,9 @@ def _restated(node: NodeProto, name: str, values: dict[str, np.ndarray]) -> Node
         kind, inputs, attributes = "Identity", inputs[:1], {}  # a cast would undo `double()`
     elif kind == "Sum" and len(inputs) == 2:  # onnx2torch's sum works in place, which `vmap` refuses
         kind = "Add"
+    elif kind == "Slice" and len(inputs) == 4:
+        inputs.append(f"{name}:steps")
+        values[inputs[4]] = np.ones_like(values[inputs[3]])
     elif kind == "MatMul" and values[inputs[0]].ndim == values[inputs[1]].ndim == 2:  # which becomes `nn.Linear`
         kind = "Gemm"
     elif kind.startswith("Reduce") and kind != "ReduceSum" and inputs[1:] not in ([], [""]):

@@ -75,6 +75,8 @@ def _converted(model: ModelProto) -> fx.GraphModule:
         indices = {position: value for position, value in constants.items() if value.dtype == torch.int64}
         if kind == "Reshape":
             node.op, node.target, node.args = "call_method", "reshape", (node.args[0], *indices[1].tolist())
+        elif kind == "Slice" and len(indices) == 4 and (index := _index(*(row.tolist() for row in indices.values()))):
+            node.op, node.target, node.args = "call_function", operator.getitem, (node.args[0], index)
         elif kind in _ARITHMETIC and not indices:
             node.op, node.target = "call_function", _ARITHMETIC[kind]
         elif indices and kind in ("Slice", "Pad", "Split", "Resize", "Expand", "Tile"):
@@ -84,6 +86,14 @@ def _converted(model: ModelProto) -> fx.GraphModule:
     module.delete_all_unused_submodules()
     module.recompile()
     return module
+
+
+def _index(starts: list[int], ends: list[int], axes: list[int], steps: list[int]) -> tuple[slice, ...] | None:
+    """A `Slice` in Python's terms, if PyTorch's indexing can do it as it is."""
+    if min(axes) < 0 or min(steps) < 0:
+        return None
+    slices = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
+    return tuple(slices.get(axis, slice(None)) for axis in range(max(axes) + 1))
 
 
 def from_file(path: Path, channels: int | None, size: int | None) -> Architecture:

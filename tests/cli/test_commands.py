@@ -12,7 +12,7 @@ import yaml
 
 from certgap.cli.arguments import read_config
 from certgap.lightning_modules import GaussianNoiseModule
-from certgap.networks import lenet5
+from certgap.networks import lenet, lenet5
 from tests import fake_data
 
 CONFIGS = sorted(
@@ -73,6 +73,9 @@ def test_every_config_trains_and_tests(name, cli, mnist_root, tmp_path, monkeypa
     common = [f"--config={name}", f"--data.root={root.get(kind, lambda: fake_data.class_folders(tmp_path))()}"]
     common += ["--data.batch_size=8", "--data.num_workers=0", "--data.validation_size=1"]
     common += ["--data.size=16", "--data.resize=16"] * (kind == "ImageNetDataModule")
+    if "denoiser" in name:
+        torch.save(lenet().state_dict(), "clean.pt")
+        common.append("--model.network.weights=clean.pt")
     output = cli(
         "fit",
         *common,

@@ -61,7 +61,7 @@ def test_either_stage_mends_a_classifier_that_fails_under_noise(warmup):
     classifier[1].weight.data.zero_()[1, 0], classifier[1].bias.data = 20, torch.tensor([10.0, 0])
     labels = torch.arange(512) % 2
     images = (0.3 + 0.4 * labels).view(-1, 1, 1, 1).expand(-1, 1, 4, 4)
-    model = DenoiserModule(classifier, 0.4, warmup=warmup)
+    model = DenoiserModule(Denoised(Denoiser(), classifier), 0.4, warmup=warmup)
     Trainer(max_epochs=4, **UNSAVED).fit(model, DataLoader(torch.utils.data.TensorDataset(images, labels), 32))
     noisy = images + 0.4 * torch.randn(images.shape)
     plain, denoised = ((network.eval()(noisy).argmax(1) == labels).float().mean() for network in (classifier, model))
