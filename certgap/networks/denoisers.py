@@ -86,7 +86,7 @@ class DiffusionDenoiser(nn.Module):
 def _pretrained(name: str) -> tuple[nn.Module, Any]:
     """The model and its noise schedule."""
     with needs_extra("diffusion"):
-        from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+        from diffusers import DDPMPipeline, UNet2DModel
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
         parts = {key for key, value in DDPMPipeline.load_config(source).items() if isinstance(value, list)}
@@ -96,10 +96,7 @@ def _pretrained(name: str) -> tuple[nn.Module, Any]:
     except (OSError, ValueError) as error:
         raise InputError(f"{name} cannot be loaded as a diffusion model of pixels: {one_line(error)}") from error
     unet, scheduler = pipeline.unet, pipeline.scheduler
-    if (
-        not isinstance(unet, UNet2DModel)
-        or unet.class_embedding is not None
-        or not hasattr(scheduler, "alphas_cumprod")
-    ):
-        raise InputError(f"{name} is no unconditional UNet2DModel with a schedule like {DDPMScheduler.__name__}'s")
+    is_plain = type(unet) is UNet2DModel
+    if not (is_plain and unet.class_embedding is None and hasattr(scheduler, "alphas_cumprod")):
+        raise InputError(f"{name} is no unconditional UNet2DModel with a schedule like DDPM's")
     return unet.float(), scheduler

@@ -35,6 +35,7 @@ def build(name: str, classes: int | None, pretrained: bool, size: int | None, de
     """A model by its name on the Hub or its local folder; or else, without its weights, from its `definition`."""
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     trained, bgr, mean, std = False, False, None, None
+    config: Any
     try:
         if definition and not pretrained:
             stored = json.loads(definition)

@@ -103,7 +103,8 @@ def static(model: ModelProto, values: dict[str, np.ndarray]) -> ModelProto:
     """
     graph = model.graph
     values = values | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    variable, nodes = {graph.input[0].name}, []
+    variable = {graph.input[0].name}
+    nodes: list[NodeProto] = []
     for node in graph.node:
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         if has_subgraph or not variable.isdisjoint(node.input[: _INPUTS_READ.get(node.op_type)]):

@@ -27,6 +27,7 @@ class OnnxNetwork(nn.Module):
 
     def __init__(self, model: ModelProto, channels: int | None) -> None:
         super().__init__()
+        self.image_shape: tuple[int, ...]
         self.graph = _converted(model)
         self.one_by_one = {entry.key: entry.value for entry in model.metadata_props} == _ONE_BY_ONE
         self.file_shape = shape = onnx_file.input_shape(model)[1:]
@@ -38,7 +39,7 @@ class OnnxNetwork(nn.Module):
             self.image_shape = (channels or 1, math.prod(shape) // (channels or 1))
             self.complaint = f"the ONNX file reads {math.prod(shape)} values in `channels`={channels or 1}"
         elif len(shape) in (2, 3):
-            self.image_shape = (shape[2], *shape[:2]) if self.channels_last else (1, *shape)[-3:]  # type: ignore[assignment]
+            self.image_shape = (shape[2], *shape[:2]) if self.channels_last else (1, *shape)[-3:]
             self.complaint = f"the ONNX file reads images of shape {list(self.image_shape)}"
         else:
             raise InputError(f"the ONNX file reads a shape of {list(shape)}, which is no image")
