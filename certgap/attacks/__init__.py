@@ -10,6 +10,9 @@ from certgap.attacks.ddn import DDN
 from certgap.attacks.deepfool import DeepFool
 from certgap.attacks.line_search import search_ray
 from certgap.attacks.pgd import PGD
+from certgap.attacks.query import QueryAttack
+from certgap.attacks.query_search import search_by_queries
+from certgap.attacks.transfer import Transfer
 
 __all__ = [
     "CAA",
@@ -23,5 +26,8 @@ __all__ = [
     "Closest",
     "DeepFool",
     "Proposals",
+    "QueryAttack",
+    "Transfer",
+    "search_by_queries",
     "search_ray",
 ]

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from certgap.attacks.base import Access, Attack
+from certgap.attacks.base import Access, Attack, is_restricted
 from certgap.certification.victim import Estimator, Observation, Poll, Victim
 from certgap.errors import InputError, check_choice
 
@@ -25,6 +25,7 @@ _BEHIND: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 def view_for(attack: Attack, name: str, victim: Victim, no_gradient: str | None = None) -> Victim:
     """The victim as this attack may see it. `no_gradient` is the cause, if the network passes no gradient."""
     check_choice(f"the access of attack {name!r}", attack.access, get_args(Access))
+    assert not is_restricted(attack), "a restricted attack gets a Service"
     if attack.access == "gradientless":
         return _View(victim, f"attack {name!r} asks for a gradient, and its access is 'gradientless'")
     if no_gradient:  # the attack would fail silently

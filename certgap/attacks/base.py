@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
 
@@ -10,8 +10,10 @@ from certgap.certification.victim import Estimator, Observation, Victim
 from certgap.errors import MAX_STEP_DRAWS, MAX_STEPS, InputError, check_choice, check_count, check_positive
 from certgap.geometry import Norm
 
-#: What an attack may see: whatever an `Observation` shows, or that without gradients.
-Access = Literal["full", "gradientless"]
+#: What a service releases: the class alone, the class and its certificate, or the class and every class's votes.
+Level = Literal["label", "radius", "votes"]
+#: What an attack may see: whatever an `Observation` shows, that without gradients, or the answers of a `Service`.
+Access = Literal["full", "gradientless", Level]
 
 
 class Proposals(NamedTuple):
@@ -29,7 +31,8 @@ class Attack(ABC):
 
     #: The attack's own estimate of σ, if it is not to know the true one.
     sigma: float | None = None
-    #: What it may see. Its victim refuses anything more.
+    #: What it may see. Its victim refuses anything more. At a `Level`, that is a `Service`, and the attack also needs
+    #: the attribute `queries`, its budget for each image.
     access: Access = "full"
 
     def check_norm(self, norm: Norm) -> None:
@@ -50,6 +53,11 @@ class AnyNormAttack(Attack):
 
     def check_norm(self, norm: Norm) -> None:
         """Every norm will do."""
+
+
+def is_restricted(attack: Attack) -> bool:
+    """Whether the attack may only query a service."""
+    return attack.access in get_args(Level)
 
 
 def check_noise(draws: int, sigma: float | None) -> None:
