@@ -31,7 +31,9 @@ def main() -> None:
         options.error("the peers attack a smoothed network")
     network, data = load(given)
 
-    attacks: dict[str, Attack] = {name: QueryAttack(access=name, queries=given.queries, draws=given.draws) for name in LEVELS}
+    attacks: dict[str, Attack] = {
+        name: QueryAttack(access=name, queries=given.queries, draws=given.draws) for name in LEVELS
+    }
     attacks["full"] = CAAPlus()
     if given.surrogate:
         surrogate = Network(given.surrogate[0], weights=given.surrogate[1])

@@ -11,9 +11,9 @@ BLUR = 1 / 6
 
 
 def smooth_noise(like: Tensor, cells: int) -> Tensor:
-    """Normals on a grid of so many cells a side, shifted at random and scaled up. Inputs without a plane get white noise.
+    """Normals on a grid of so many cells a side, shifted at random and scaled up.
 
-    A robust model responds most to low frequencies (Guo et al., 2019, https://arxiv.org/abs/1809.08758).
+    That leaves few values to estimate, which a classifier responds to most. A flat input gets white noise.
     """
     if like.ndim < 3 or cells >= max(like.shape[-2:]):
         return torch.randn_like(like)

@@ -23,22 +23,15 @@ from certgap.geometry import at_distance, dots, each, norms, unit
 START_QUERIES, START_CELLS, FADE, SHRINK = 50, 9, 0.6, 0.86
 #: The probes of a step, and their cells for each query spent: more queries can estimate more values.
 PROBES, CELLS_A_QUERY = 8, 0.3
-#: The weight of the image's own contrast in where probes are strong, beside 1 for everywhere and 1 for the perturbation.
+#: A probe's strength at a pixel is 1, plus the perturbation's relative size there, plus this times the contrast.
 CONTRAST = 0.7
-#: The queries after which the next three have their stated values. Before that they are larger, and then smaller.
+#: The queries at which the gain, spread and rate have their stated values. They fall as a power of the queries.
 USUAL_QUERIES = 500
 #: The share by which the distance changes after a step whose probes are all on one side.
 GAIN = 0.25
-#: By level and by whether answers are noisy: a probe's length and the learning rate, as shares of the distance.
-#: Each pair is the best of the same five.
-SPREAD_AND_RATE = {
-    ("label", True): (1.1, 0.045),
-    ("radius", True): (1.1, 0.045),
-    ("votes", True): (1.1, 0.045),
-    ("label", False): (1.1, 0.045),
-    ("radius", False): (1.1, 0.045),
-    ("votes", False): (1.1, 0.045),
-}
+#: A probe's length and the learning rate, as shares of the distance. Every level tried the same pairs, and only exact
+#: labels did better on another than these.
+SPREAD, SPREAD_FOR_EXACT_LABELS, NOISY_RATE, EXACT_RATE = 1.1, 1.6, 0.06, 0.075
 #: A noisy radius is measured from the edge of the abstentions, which is about this share of the mean radius further on.
 BAND = 0.5
 #: The queries of a line search on exact answers. On noisy ones it takes a twentieth of those so far, within these two.
@@ -128,7 +121,8 @@ class _Walk:
         """Query one batch of probes, and move."""
         images, service, count = self.images, self.service, len(self.images)
         rows = torch.arange(count, device=images.device).repeat_interleave(PROBES)
-        spread, rate = SPREAD_AND_RATE[service.access, service.noisy]
+        spread = SPREAD_FOR_EXACT_LABELS if service.access == "label" and not service.noisy else SPREAD
+        rate = NOISY_RATE if service.noisy else EXACT_RATE
         age, change = (spent + START_QUERIES) / USUAL_QUERIES, self.change()
         distances, ray = norms(change).clamp_min(1e-12), unit(change)[rows]
         spread, rate, gain = spread * age**-0.1, rate * age**-0.5, GAIN * age**-0.5

@@ -37,7 +37,9 @@ class Terms:
     def of(cls, attack: Attack) -> "Terms":
         """Those that a restricted attack declares in its attributes."""
         if attack.sigma is not None:
-            raise InputError(f"the service draws its own noise, so an attack with {attack.access!r} access has no sigma")
+            raise InputError(
+                f"the service draws its own noise, so an attack with {attack.access!r} access has no sigma"
+            )
         declared: dict[str, Any] = {"access": attack.access, "queries": getattr(attack, "queries", None)}
         return cls(**declared, draws=getattr(attack, "draws", DRAWS))
 

@@ -1,4 +1,4 @@
-"""What a service gives away: the restricted attacks' distances against their queries, as sentences, tables and a plot."""
+"""What a service gives away: the restricted attacks' distances against their queries, and the verdict."""
 
 import math
 from collections.abc import Iterator
@@ -52,7 +52,8 @@ def _verdict(what: str, factor: Factor | None) -> str:
     times = least if least == most else f"{least} to {most}"
     times = f"at least {least}" if factor.most == math.inf else times if factor.least else f"at most {most}"
     doubt = ", so it may make no difference" if factor.interval[0] <= 1 <= factor.interval[1] else ""
-    return f"Hiding {what} makes this attacker need {times} times the queries, with a 95% interval of {low} to {high}{doubt}"
+    cost = f"Hiding {what} makes this attacker need {times} times the queries"
+    return f"{cost}, with a 95% interval of {low} to {high}{doubt}"
 
 
 def _full_access(run: Run, curves: dict[str, Curves]) -> np.ndarray | None:
@@ -100,7 +101,10 @@ def access_plots(run: Run, kind: str) -> list[Plot]:
         canvas.line(name, curve.queries.clip(1), np.median(curve.distances, 0), **look(number), ms=5)
     counts = np.unique(np.concatenate([curve.queries.clip(1) for curve in curves.values()]))
     ends = [counts[0] / 1.3, counts[-1] * 1.3]
-    floors = (("full access", _full_access(run, curves), "--"), ("certificate", run.columns.radius[run.columns.correct], ":"))
+    floors = (
+        ("full access", _full_access(run, curves), "--"),
+        ("certificate", run.columns.radius[run.columns.correct], ":"),
+    )
     for name, values, style in floors:
         if values is not None:
             canvas.line(name, ends, [measures.median(values)] * 2, color="#555", lw=1.2, ls=style)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from certgap.reporting import figures, sentences, study_tables, tables
+from certgap.reporting import access, figures, sentences, study_tables, tables
 from certgap.reporting.canvas import Plot
 from certgap.reporting.runs import Run
 from certgap.reporting.study import Row, Study
@@ -56,8 +56,16 @@ def _attacks(run: Run) -> Section | None:
     return Section("attacks", "Attacks", sentences.attacks(run), found, partial(figures.attack_plots, run))
 
 
+def _access(run: Run) -> Section | None:
+    if not access.restricted(run):
+        return None
+    found, plots = [access.access_table(run)], partial(access.access_plots, run)
+    return Section("access", "What the service gives away", access.verdicts(run), found, plots)
+
+
 #: What follows the answer, what was tested and the most fragile images.
 AFTER_GALLERY: list[Callable[[Run], Section | None]] = [
+    _access,
     _attacks,
     _certificates,
     lambda run: _votes([Row(run.name, [run], {})]),
