@@ -7,6 +7,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import Attack, Level, Proposals
 from certgap.attacks.probes import blur, contrast, relative, smooth_noise
 from certgap.attacks.query_search import certified_reach, lead, search_by_queries, sides
@@ -75,6 +76,7 @@ class QueryAttack(Attack):
             search = min(max(stop // 20, NOISY_SEARCH[0]), NOISY_SEARCH[1]) if victim.noisy else EXACT_SEARCH
             while (spent := self.queries - victim.left) + PROBES + search <= stop:
                 walk.step(spent)
+                progress.report(spent / self.queries)
             found = search_by_queries(victim, images, labels, unit(walk.offsets), norms(walk.change()), stop - spent)
             distances = norms(found.points - images).where(found.classes != NOTHING, math.inf)
             closer, least = distances < least, distances.minimum(least)
