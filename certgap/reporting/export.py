@@ -34,6 +34,7 @@ _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
     "σ": r"$\sigma$",
     "ε": r"$\varepsilon$",
     "±": r"$\pm$",
+    "…": r"\ldots{}",
     "–": "--",
 }
 
@@ -70,7 +71,7 @@ def _folder_name(name: str) -> str:
 
 
 def _files(parts: Iterable[Section], prefix: str = "", suffix: str = "") -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     for section in parts:
         files |= {f"{prefix}{plot.key}{suffix}.pdf": plot.content for plot in section.plots("pdf")}
         for table in section.tables:

@@ -49,7 +49,9 @@ def limits(run: Run) -> list[str]:
         found.append("Only the asked radii were decided, so nothing is known of the largest radii.")
     elif run.ceiling is not None:
         means = "With these draws, no" if run.noisy else "No"
-        found.append(f"{means} radius above {formats.lower_bound(run.ceiling)} can be proved, whatever the model.")
+        found.append(
+            f"{means} radius above about {formats.lower_bound(run.ceiling)} can be proved, whatever the model."
+        )
     if not run.attacks:
         found.append("No attack was run, so only misclassified images count as broken.")
     elif not np.isfinite(run.columns.least).any() and run.metrics["attacked"]:
@@ -66,6 +68,8 @@ def attacks(run: Run) -> list[str]:
             "decided them. So the attacks cannot be ranked, and their distances are not the smallest.",
             *own,
         ]
+    if not run.columns.correct.any():
+        return ["No image is certified with its label, so none was attacked."]
     attacked = counted(run.columns.correct.sum(), "image")
     found = [f"The attacks' figures are over the {attacked} certified with the right label.", *own]
     if len(run.attacks) < 2 or not np.isfinite(run.columns.least).any():
@@ -81,7 +85,7 @@ def attacks(run: Run) -> list[str]:
     elif lead.closer > lead.further:
         verdict = f"{lead.attack} comes first, but its lead may be noise: {score} (sign test, {p})."
     else:
-        verdict = f"No attack beats all the others. Take {lead.attack}: {score}."
+        verdict = f"No attack beats all the others: {lead.attack} does not get ahead of {lead.rival}."
     leader = metrics[lead.attack]
     flattered = [
         f"{name} has a smaller r50 than {lead.attack}, but over only the "
