@@ -89,6 +89,9 @@ class ImageDataModule(LightningDataModule, ABC):
         # The callback reads the images that it needs straight from the data set.
         return DataLoader(self.split("test"), collate_fn=_collate)
 
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._loader("test")
+
     def _loader(self, name: str, **options: bool) -> DataLoader[Any]:
         workers = {"num_workers": self.num_workers, "persistent_workers": self.num_workers > 0}
         # Lightning copies a pinned batch to the GPU without waiting for the steps before it.

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from certgap import progress
-from certgap.attacks import Attack
+from certgap.attacks import Attack, Proposals
 from certgap.certification import NOTHING
 from certgap.certification.base import ABSTAIN
 from certgap.errors import MAX_STEP_LOGITS, InputError
 from certgap.evaluation.attempt import Attempts
 from certgap.evaluation.cost import piece_size, steps_of
-from certgap.evaluation.judge import judge
 from certgap.evaluation.records import AttackRecord, Record
 from certgap.execution.noise import derive_seed
 from certgap.runs.folder import Examples, example_path
@@ -71,9 +70,8 @@ class Pipeline(Attempts):
         if not rows:
             return records, {}
         images, labels, classes = images[rows], labels.to(images.device)[rows], classes[rows].to(images.device).long()
-        points = self._within_radii(points[rows].detach().to(images.dtype).to(images.device), images)
         seed = derive_seed(self.seed, records[0].index, "counterexamples")
-        verdicts = judge(self.model, images, labels, points, classes, self.judge_samples, seed, self.norm)
+        verdicts, points = self._judge(name, Proposals(points[rows], classes), images, labels, seed)
         return _with_verdicts(records, rows, name, verdicts, points)
 
     def attack(self, records: list[Record], images: Tensor, attacks: Mapping[str, Attack]) -> Results:

@@ -171,7 +171,7 @@ class Selection:
         return [str(name) for name in names] if isinstance(names, list | tuple) else None
 
     def origin(self) -> dict[str, str | None]:
-        """The class of the data set, its split if it tells it as torchvision's do, and a hash of its size and ends."""
+        """The class of the data set, its split if it tells it, and a hash of its size and ends."""
         source = self._source()
         train = getattr(source, "train", None)
         split = ("train" if train else "test") if isinstance(train, bool) else None
@@ -180,7 +180,14 @@ class Selection:
         for index in (0, size - 1):
             with suppress(Exception):  # an image that was not chosen may be unreadable, in any way
                 digest.update(self.read([index])[0].numpy().data)
-        return {"dataset": type(source).__name__, "split": split, "split_sha256": digest.hexdigest()}
+        named = getattr(self.dataset, "split", None)
+        # A subset is named as one, since a record's index is a position in it.
+        name = type(source).__name__ if source is self.dataset else f"Subset({type(source).__name__})"
+        return {
+            "dataset": name,
+            "split": named if isinstance(named, str) else split,
+            "split_sha256": digest.hexdigest(),
+        }
 
     def _source(self) -> Dataset[Any]:
         dataset = self.dataset

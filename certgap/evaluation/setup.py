@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
 from certgap.certification import Certifier, Job, Smoothing
 from certgap.errors import InputError
@@ -42,14 +41,6 @@ def network_name(network: nn.Module) -> str:
     return type(network).__name__ + (f"({parts})" if parts else "")
 
 
-def _origin(selection: Selection) -> dict[str, str | None]:
-    """The data set and its split. A subset is named as one, since a record's index is a position in it."""
-    origin, split = selection.origin(), getattr(selection.dataset, "split", None)
-    if isinstance(selection.dataset, Subset):
-        origin["dataset"] = f"Subset({origin['dataset']})"
-    return origin | ({"split": split} if isinstance(split, str) else {})
-
-
 class Setup:
     """Making one checks the network, the images and the attacks, and writes nothing."""
 
@@ -59,11 +50,7 @@ class Setup:
         self.selection, self.attacks = selection, settings.attacks_for(certifier)
         sample, guarantee, radii = selection.sample().to(device), certifier.guarantee, settings.asked
         model = certifier.bind(network, Job(sample, len(selection.indices), settings.seed, radii))
-        if radii and radii[-1] > model.ceiling:
-            raise InputError(
-                f"radii has {radii[-1]}, above {model.ceiling:.6g}, the largest {guarantee.norm.name} radius that "
-                f"can be certified here: ask for less{', or give the certifier more draws' * guarantee.noisy}"
-            )
+        certifier.check_radii(model, radii)
         self._network, finder = frozen_copy(network), certifier.finder
         with true_float32(device):
             logits = probes.logits(self._network, sample)
@@ -77,7 +64,7 @@ class Setup:
         samples = certifier.samples if isinstance(certifier, Smoothing) else None
         self.costs[CERTIFY] = samples or max(sum(self.costs.values()), 1)
         found = {finder: {"class": type(certifier).__name__}} if finder else {}
-        evident = _origin(selection) | {"network": network_name(network)}
+        evident = selection.origin() | {"network": network_name(network)}
         self._device, self._versions = device, versions()
         #: What this call asks for. The folder's manifest may hold more attacks.
         self.manifest: dict[str, Any] = {
