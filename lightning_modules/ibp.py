@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from certgap.certification import IntervalBounds
 from certgap.certification.bounds.intervals import interval_margins
-from certgap.certification.bounds.tracing import check, trace
+from certgap.certification.bounds.tracing import Uploads, check, trace
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
 from certgap.execution.layers import channels_last
 from certgap.execution.modes import eval_mode
@@ -58,7 +58,8 @@ class IBPModule(CertifiedModule):
         super().__init__(network, **kwargs)
         self.epsilon, self.norm, self.kappa, self.overshoot = epsilon, norm, kappa, overshoot
         self.ramp_start, self.ramp_end = ramp_start, ramp_end
-        self._checked = False
+        #: For each shape of image whose graph has been checked, what its traces keep on the device.
+        self._uploads: dict[torch.Size, Uploads] = {}
 
     def _scheduled(self, progress: float) -> float:
         return ramp(progress, self.ramp_start, self.ramp_end)
@@ -87,9 +88,9 @@ class IBPModule(CertifiedModule):
         # Half-widths are small differences of large numbers, which half precision would lose.
         with torch.autocast(self.device.type, enabled=False), eval_mode(self.network):
             # Traced at each step, the graph holds the present weights, however the network derives them.
-            graph = trace(self.network, images[:1])
-            if not self._checked:
+            graph = trace(self.network, images[:1], uploads := self._uploads.get(images.shape[1:], {}))
+            if images.shape[1:] not in self._uploads:
                 check(graph, self.network, images[:4])
-                self._checked = True
+                self._uploads[images.shape[1:]] = uploads
             radii = images.new_full((len(images),), epsilon)
             return interval_margins(graph, images, radii, as_norm(self.norm), labels)

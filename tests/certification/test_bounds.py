@@ -7,12 +7,12 @@ from torch import nn
 
 from certgap.certification import Crown, IntervalBounds, Job
 from certgap.certification.bounds import backward, certifiers
-from certgap.certification.bounds.crown import crown_margins
+from certgap.certification.bounds.crown import Relaxation, crown_margins
 from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.tracing import trace
 from certgap.errors import InputError
 from certgap.geometry import L2, LInf
-from certgap.networks import Normalize, cifar_resnet
+from certgap.networks import Normalize
 from tests.norms import L1
 from tests.oracles import at_distances, linear
 
@@ -54,25 +54,39 @@ def random_network(seed):
     return network
 
 
-@pytest.mark.parametrize("norm", NORMS, ids=lambda norm: norm.name)
-@pytest.mark.parametrize("seed", range(30))
-def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
-    network, radius = random_network(seed), [0.01, 0.05, 0.3][seed % 3]
-    images = (1.4 * torch.rand(2, 1, 8, 8, dtype=torch.float64) - 0.2).clamp(0, 1)
-    classes = network(images).argmax(1)
-    arguments = (trace(network, images[:1]), images, torch.full((2,), radius, dtype=torch.float64), norm, classes)
-    intervals, tight = interval_margins(*arguments), crown_margins(*arguments)
+def assert_sound(network, images, radius, norm):
+    """No sampled or attacked point of the ball is outside the bounds: on the margins, or on any activation's input."""
+    count, graph, classes = len(images), trace(network, images[:1]), network(images.clone()).argmax(1)
+    arguments = (graph, images, torch.full((count,), radius, dtype=torch.float64), norm)
+    crown = Relaxation(*arguments)
+    intervals, tight = interval_margins(*arguments, classes), crown.margins(classes)
     assert (tight >= intervals - 1e-9).all()
 
-    origins, owners, rivals = images.repeat(16, 1, 1, 1), torch.arange(32) % 2, torch.arange(32) // 2 % 4
-    step = torch.randn_like(origins)
-    points = origins
-    for _ in range(12):
-        points = norm.project(points + radius * norm.steepest(step), origins, radius)
-        logits = network(points.requires_grad_())
+    origins, owners = images.repeat(16, 1, 1, 1), torch.arange(16 * count) % count
+    rivals = torch.arange(16 * count) // count % tight.shape[1]
+    points, step = origins, torch.randn_like(origins)
+    for _ in range(8):
+        points = norm.project(points + radius * norm.steepest(step), origins, radius).requires_grad_()
+        logits = network(points.clone())
         margins = logits.gather(1, classes[owners, None]) - logits
         assert (margins >= tight[owners] - 1e-9).all()
         step, points = -torch.autograd.grad(margins.gather(1, rivals[:, None]).sum(), points)[0], points.detach()
+    values = graph.values(points)
+    torch.testing.assert_close(values[-1], logits, rtol=0, atol=1e-10)
+    for position, (lower, upper) in crown.bounds.items():
+        value = values[graph.nodes[position].inputs[0]]
+        assert (lower[owners] - 1e-9 <= value).all() and (value <= upper[owners] + 1e-9).all()
+
+
+def saturated(*shape):
+    """Images with many pixels at 0 or 1, where the box cuts the ball."""
+    return (1.4 * torch.rand(shape, dtype=torch.float64) - 0.2).clamp(0, 1)
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=lambda norm: norm.name)
+@pytest.mark.parametrize("seed", range(30))
+def test_no_sampled_or_attacked_point_is_outside_the_bounds(seed, norm):
+    assert_sound(random_network(seed), saturated(2, 1, 8, 8), [0.01, 0.05, 0.3][seed % 3], norm)
 
 
 def random_convolutions(seed):
@@ -180,23 +194,35 @@ def test_a_tie_abstains_and_a_constant_network_reaches_the_ceiling():
     assert (found.prediction.item(), found.radius.item(), found.at_ceiling.item()) == (1, 4, True)
 
 
-class Leaky(nn.ReLU):
-    def forward(self, x):
-        return nn.functional.leaky_relu(x)
-
-
 @pytest.mark.parametrize(
-    ("layer", "name"),
+    ("channels", "layers"),
     [
-        (nn.GELU(), "GELU"),
-        (Leaky(), "Leaky"),
-        (cifar_resnet(8), "BasicBlock"),
-        (nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect"), "reflect"),
+        (1, lambda: [nn.Conv2d(3, 2, (2, 4), padding="same")]),
+        (3, lambda: [nn.ZeroPad2d((2, 0, 0, 1)), nn.Conv2d(3, 2, 3)]),
+        (3, lambda: [nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 2, 3, 2)]),
+        (3, lambda: [nn.Linear(4, 5)]),
     ],
+    ids=["same", "padded", "strided", "last axis"],
 )
-def test_an_unsupported_layer_is_refused_by_name(layer, name):
-    with pytest.raises(InputError, match=name):
-        IntervalBounds().certify(nn.Sequential(layer, linear()), torch.rand(1, 1, 4, 4))
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_first_weighted_layer_has_exact_intervals_in_l2(channels, layers):
+    first = nn.Sequential(Normalize([0.4, 0.5, 0.3], [0.3, 2.0, 0.7]), *layers(), nn.Flatten()).double()
+    image, widths = torch.rand(1, channels, 4, 4).double(), []
+    graph = trace(nn.Sequential(first, nn.ReLU()), image)
+    arguments = image, image.new_ones(1), L2(), torch.zeros(1).long()
+    interval_margins(graph, *arguments, lambda _, low, high: widths.append((high - low) / 2) or (low, high))
+    rows = torch.autograd.functional.jacobian(first, image)[0].flatten(1)
+    torch.testing.assert_close(widths[0][0], rows.norm(dim=1))
+
+
+@pytest.mark.parametrize("head", [[], [nn.ReLU()]], ids=["last", "hidden"])
+def test_after_a_mean_the_box_counts_where_it_is_tighter_than_the_ball(head):
+    layer = nn.Linear(2, 2, bias=False)
+    layer.weight.data = torch.tensor([[0.0, 1.0], [0.0, 0.0]])
+    network = nn.Sequential(Normalize([0, 0], [0.01, 1]), nn.AvgPool2d(1), nn.Flatten(), layer, *head)
+    with torch.inference_mode():
+        radius = IntervalBounds().certify(network, torch.full((1, 2, 1, 1), 0.3)).radius
+    assert radius.item() == pytest.approx(0.3, rel=5e-4)
 
 
 @pytest.mark.parametrize("order", [0, 0.5, 1.001, math.nan])

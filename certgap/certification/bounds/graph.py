@@ -102,8 +102,15 @@ class Builder:
         shape = torch.Size(shape)
         return source if self.nodes[source].shape == shape else self.add(Reshape(shape), [source], shape)
 
-    def scale(self, source: int, factor: Tensor, bias: Tensor | None) -> int:
+    def scale(self, source: int, factor: Tensor | None, bias: Tensor | None) -> int:
+        """`factor · source + bias`. Either may be None."""
         earlier, inputs, shape = self.nodes[source]
+        if factor is None:
+            if bias is None:
+                return source
+            if isinstance(earlier, Scale | Weighted):
+                return self.add(replace(earlier, bias=_plus(earlier.bias, bias)), inputs, shape)
+            factor = bias.new_ones([1] * len(shape))
         if isinstance(earlier, Scale):
             folded: Affine = replace(earlier, factor=earlier.factor * factor)
         elif isinstance(earlier, Weighted) and factor.shape[1:].numel() == 1:
@@ -130,10 +137,9 @@ class Builder:
             factors = earlier.factor.expand(before[0], 1, 1).reshape(conv.groups, 1, -1, 1, 1)
             weight = (conv.weight.unflatten(0, (conv.groups, -1)) * factors).flatten(0, 1)
             return self.conv(inputs[0], replace(conv, weight=weight, bias=_plus(moved, conv.bias)), shape)
-        if isinstance(earlier, Gather) and earlier.bias is None and self.nodes[inputs[0]].shape == (1, *before[1:]):
-            pixels = torch.arange(1, before[1:].numel() + 1, device=earlier.sources.device)
-            if (earlier.sources.flatten(1) == pixels).all():  # copies of one channel move together
-                return self.conv(inputs[0], replace(conv, weight=conv.weight.sum(1, keepdim=True), groups=1), shape)
+        if isinstance(earlier, Gather) and earlier.repeats and self.nodes[inputs[0]].shape == (1, *before[1:]):
+            # Copies of one channel move together.
+            return self.conv(inputs[0], replace(conv, weight=conv.weight.sum(1, keepdim=True), groups=1), shape)
         return self.add(conv, [source], shape)
 
     def graph(self, output: int) -> Graph:
@@ -151,7 +157,7 @@ def _plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 
 def pooling_as_relus(graph: Graph, image: Tensor) -> Graph:
-    """The same function with `max(a, b) = a + relu(b − a)`, which branching can split. `image` gives type and device."""
+    """The same function with `max(a, b) = a + relu(b − a)`, for branching to split. `image` gives type and device."""
     builder, places = Builder(graph.nodes[0].shape), [0]
     for _, (operation, inputs, shape) in graph.steps():
         assert operation is not None

@@ -98,6 +98,8 @@ class Gather(Affine):
 
     #: For each output, its input's flat position counted from 1, or else 0.
     sources: Tensor
+    #: It is known that each of the output's channels is the whole input.
+    repeats: bool = False
 
     def linear(self, x: Tensor) -> Tensor:
         return F.pad(x.flatten(1), (1, 0)).index_select(1, self.sources.flatten()).unflatten(1, self.sources.shape)
@@ -118,7 +120,7 @@ class Average(Affine):
         return self.function(x)
 
     def pull(self, rows: Tensor, shape: torch.Size) -> Tensor:
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             inputs = rows.new_zeros(len(rows), *shape).requires_grad_()
             return torch.autograd.grad(self.function(inputs), inputs, rows, create_graph=rows.requires_grad)[0]
 
@@ -142,12 +144,12 @@ class Weighted(Affine):
     def absolute(self, x: Tensor) -> Tensor:
         return self.product(x, self.weight.abs())
 
-    def row_norms(self, ones: Tensor, order: float) -> Tensor:
-        """At least the norm of each of W's rows, given one input of ones."""
+    def row_norms(self, factors: Tensor, order: float) -> Tensor:
+        """At least the norm of each row of `W · diag(factors)`, given one input of factors that are not negative."""
         if order == math.inf:
-            largest = self.weight.flatten(1).abs().amax(1)
-            return largest.view(-1, *[1] * (self.weight.ndim - 2)).expand_as(self.linear(ones))
-        powers = self.product(ones, self.weight.abs() ** order)
+            largest = self.weight.flatten(1).abs().amax(1) * factors.max()
+            return largest.view(-1, *[1] * (self.weight.ndim - 2)).expand_as(self.linear(factors))
+        powers = self.product(factors**order, self.weight.abs() ** order)
         return F.threshold(powers, 1e-30, 1e-30) ** (1 / order)  # the root's gradient is infinite at zero
 
 
@@ -242,7 +244,8 @@ class Sigmoid(Activation):
         tangent = middle.sigmoid() * (-middle).sigmoid()
         slope = torch.where((lower >= 0) | (tangent < chord(middle)), tangent, steepest).clamp(0, 0.25)
         # `sigmoid(x) − slope · x` is largest at an end, or where its concave half is level.
-        level = (2 * (1 - 4 * slope).sqrt().atanh()).clamp(lower, upper)
+        # That is at 2·atanh √(1 − 4·slope), here in a form that does not round a tiny slope away.
+        level = (2 * (1 - 4 * slope).sqrt().log1p() - (4 * slope).log()).clamp(lower, upper)
         return slope, torch.stack([x.sigmoid() - slope * x for x in (lower, level, upper)]).amax(0)
 
 

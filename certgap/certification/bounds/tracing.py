@@ -1,12 +1,13 @@
 """From a network to its graph: one table from PyTorch's operators to the operations that have rules."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from certgap.certification.bounds.graph import Builder, Graph
 from certgap.certification.bounds.operations import (
@@ -21,25 +22,48 @@ from certgap.certification.bounds.operations import (
     Slide,
     Sum,
 )
-from certgap.certification.bounds.recording import Call, View, record
-from certgap.errors import InputError
+from certgap.certification.bounds.recording import Call, View, leaves, mapped, record
+from certgap.errors import InputError, one_line
+from certgap.execution.hardware import is_out_of_memory
+from certgap.execution.modes import frozen_copy, true_float32
+from certgap.execution.profiling import check_finite
+
+#: Tables of positions on a device, by their values on the host.
+Uploads = dict[Any, Tensor]
 
 
-def trace(network: nn.Module, image: Tensor) -> Graph:
+def trace(network: nn.Module, image: Tensor, uploads: Uploads | None = None) -> Graph:
     """The graph of a network in eval mode, on images like this batch of one. It shares the network's weights.
+
+    A caller that traces often keeps `uploads` between the calls, so that a GPU need not wait for them again.
 
     Raises:
         InputError: The logits depend on an operation without a rule. The message names it and its line.
     """
-    with torch.inference_mode(False):
-        calls, output = record(network, image)
-    if not isinstance(output, View):
-        raise InputError("bounds need a network whose output is one tensor of logits that depend on the image")
+    differentiable = torch.is_grad_enabled()
+    with torch.inference_mode(False):  # in which operators would arrive whole. Leaving it turns gradients on.
+        try:
+            calls, output = record(network, image)
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"bounds run the network on one image in {image.dtype}, which a cast such as `float()` or a bare "
+                f"`squeeze()` can break. It failed: {one_line(error)}"
+            ) from error
+        if not isinstance(output, View):
+            raise InputError("bounds need a network whose output is one tensor of logits that depend on the image")
+        with torch.set_grad_enabled(differentiable):
+            return _translated(network, image, calls, output, {} if uploads is None else uploads)
+
+
+def _translated(network: nn.Module, image: Tensor, calls: list[Call], output: View, uploads: Uploads) -> Graph:
     needed = {output.call}
     for call in reversed(calls):
-        operands = tree_leaves((call.args, call.kwargs)) if call in needed else ()
-        needed.update(view.call for view in operands if isinstance(view, View))
-    translator = _Translator(calls[0], image)
+        needed.update(view.call for view in (call.views if call in needed else ()))
+    translator = _Translator(calls[0], image, uploads)
     try:
         for call in filter(needed.__contains__, calls[1:]):
             translator.translate(call)
@@ -51,16 +75,30 @@ def trace(network: nn.Module, image: Tensor) -> Graph:
 
 @torch.no_grad()
 def check(graph: Graph, network: nn.Module, sample: Tensor) -> None:
-    """Refuse a graph that does not give the network's own logits, on the sample and on noise."""
+    """Refuse a graph that does not give the network's own logits, on the sample and on noise.
+
+    A network in float64 stands for one in float32, whose logits the graph must give too.
+    """
     noise = torch.rand(4, *sample.shape[1:], generator=torch.Generator().manual_seed(0))
     images = torch.cat([sample, noise.to(sample)])
-    found, expected = graph.values(images)[-1], network(images.clone())
-    tolerance = 1e-6 if images.dtype == torch.float64 else 1e-2  # float32 may be TF32
-    if found.shape != expected.shape or not (found - expected).abs().max() <= tolerance * (1 + expected.abs().max()):
-        raise InputError(
-            "bounds cannot pass through this network: the operations that it applies to one image do not give its "
-            "logits for others. Does it depend on the batch, or keep a state between calls?"
-        )
+    with true_float32(images.device):
+        found = graph.values(images)[-1]
+        if not _agree(found, network(images.clone())):
+            raise InputError(
+                "bounds cannot pass through this network: the operations that it applies to one image do not give its "
+                "logits for others. Does it depend on the batch, or keep a state between calls?"
+            )
+        if images.dtype == torch.float64:
+            trace(rough := frozen_copy(network), images[:1].float())  # autocast, for one, spares float64
+            if not _agree(found, rough(images.float())):
+                raise InputError("bounds work in float64, where this network gives other logits than in float32")
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    """Equal far above the rounding of `expected`'s type. Constants of the network's may be float32 in any case."""
+    check_finite(expected.isfinite().all())
+    tolerance = max(4 * torch.finfo(expected.dtype).eps ** 0.5, 1e-6) * (expected.abs().max() + 1e-2)
+    return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance)
 
 
 class _NoRuleError(Exception):
@@ -95,9 +133,11 @@ def _pair(values: Any) -> tuple[int, int]:
 class _Translator:
     """Each rule takes the operator's own arguments."""
 
-    def __init__(self, source: Call, image: Tensor) -> None:
-        self.builder, self.image = Builder(image.shape[1:]), image
+    def __init__(self, source: Call, image: Tensor, uploads: Uploads) -> None:
+        self.builder, self.image, self.uploads = Builder(image.shape[1:]), image, uploads
         self.values, self.call = {source: _Value(0, image.shape)}, source
+        #: For maps that were padded with zeros, the maps before, and the zeros on the left, right, top and bottom.
+        self.padded: dict[_Value, tuple[_Value, Sequence[int]]] = {}
 
     @property
     def shape(self) -> torch.Size:
@@ -110,10 +150,10 @@ class _Translator:
         self.call, name = call, call.operator.overloadpacket.__name__.strip("_")
         if name not in _RULES:
             raise _NoRuleError(f"`{name}`")
-        if call.result.dtype not in (torch.float32, torch.float64):
+        if call.result.dtype not in (torch.float32, torch.float64, self.image.dtype):
             raise _NoRuleError(f"`{name}` in {call.result.dtype}")
-        args, kwargs = tree_map_only(View, self.value, (call.args, call.kwargs))
-        kwargs.pop("out", None)
+        args = mapped(View, self.value, call.args)
+        kwargs = {key: mapped(View, self.value, value) for key, value in call.kwargs.items()}
         self.values[call] = self.reshape(_RULES[name](self, *args, **kwargs), self.shape)
 
     def value(self, view: View) -> _Value:
@@ -140,8 +180,15 @@ class _Translator:
     def gather(self, x: _Value, sources: Tensor) -> _Value:
         if torch.equal(sources.flatten(), _positions(x.shape).flatten()):
             return self.reshape(x, sources.shape)
-        places = sources.long().reshape(_body(sources.shape)).to(self.image.device)
-        return self.append(Gather(places), x, shape=sources.shape)
+        places = sources.reshape(_body(sources.shape))
+        whole = places.shape[1:].numel() == x.shape.numel()
+        repeats = whole and bool((places.reshape(len(places), -1) == _positions(x.shape).flatten()).all())
+        return self.append(Gather(self.upload(places), repeats), x, shape=sources.shape)
+
+    def upload(self, sources: Tensor) -> Tensor:
+        if (key := (sources.shape, sources.numpy().tobytes(), self.image.device)) not in self.uploads:
+            self.uploads[key] = sources.long().contiguous().to(self.image.device)
+        return self.uploads[key]
 
     def broadcast(self, x: _Value) -> _Value:
         return x if x.shape == self.shape else self.gather(x, _positions(x.shape).expand(self.shape))
@@ -156,12 +203,14 @@ class _Translator:
 
     def scale(self, x: _Value, factor: _Operand, bias: _Operand = None) -> _Value:
         shift = None if bias is None else self.constant(bias, x.shape)
-        return _Value(self.builder.scale(x.node, self.constant(factor, x.shape), shift), x.shape)
+        times = None if isinstance(factor, int | float) and factor == 1 else self.constant(factor, x.shape)
+        return _Value(self.builder.scale(x.node, times, shift), x.shape)
 
     def weighted_sum(self, *terms: tuple[_Operand, float]) -> _Value:
         (x, weight), (other, other_weight) = sorted(terms, key=lambda term: not isinstance(term[0], _Value))
         if not isinstance(other, _Value):
-            return self.scale(self.broadcast(x), weight, other * other_weight)
+            shift = other if other_weight == 1 else self.constant(other, self.shape) * other_weight
+            return self.scale(self.broadcast(x), weight, shift)
         return self.append(Sum(), *(self.broadcast(y if w == 1 else self.scale(y, w)) for y, w in terms))
 
     def add(self, x: _Operand, other: _Operand, alpha: float = 1) -> _Value:
@@ -177,18 +226,21 @@ class _Translator:
         return self.scale(self.broadcast(x), 1 / self.constant(other, self.shape))
 
     def mm(self, left: _Operand, right: _Operand) -> _Value:
+        """A product of matrices, of a matrix and a vector, or of two stacks of matrices."""
         x, weight = (left, right) if isinstance(left, _Value) else (right, left)
         if isinstance(weight, _Value):
             raise _NoRuleError("a product of two values that depend on the image")
-        weight = weight.t() if x is left else weight
-        if x.shape.numel() == weight.shape[1]:
+        weight = weight[None] if weight.ndim == 1 else weight.mT if x is left else weight
+        if x.shape.numel() == weight.shape[-1]:
+            weight = weight.flatten(0, -2)
             return self.reshape(_Value(self.builder.linear(x.node, weight), weight.shape[:1]), self.shape)
-        # Several vectors are the pixels of a map, under a 1 × 1 convolution.
-        columns = self.gather(x, _positions(x.shape).t()) if x is left else x
-        pixels, conv = self.reshape(columns, (1, *columns.shape, 1)), Slide((1, 1), (1, 1), (0, 0), (1, 1))
-        shape = torch.Size([len(weight), columns.shape[1]])
-        result = self.append(Conv(weight[..., None, None], conv), pixels, shape=torch.Size([1, *shape, 1]))
-        return self.gather(result, _positions(shape).t() if x is left else _positions(shape))
+        # Several vectors are the pixels of a map, under a 1 × 1 convolution with a group for each matrix of a stack.
+        columns = self.gather(x, _positions(x.shape).mT) if x is left else x
+        pixels = self.reshape(columns, (1, columns.shape[:-1].numel(), columns.shape[-1], 1))
+        kernel, shape = weight.flatten(0, -2)[..., None, None], torch.Size([*weight.shape[:-1], columns.shape[-1]])
+        conv = Conv(kernel, Slide((1, 1), (1, 1), (0, 0), (1, 1)), weight.shape[:-2].numel())
+        result = self.append(conv, pixels, shape=torch.Size([1, len(kernel), shape[-1], 1]))
+        return self.gather(result, _positions(shape).mT if x is left else _positions(shape))
 
     def addmm(self, bias: _Operand, left: _Operand, right: _Operand, beta: float = 1, alpha: float = 1) -> _Value:
         if not any(isinstance(operand, _Value) for operand in (left, right)):
@@ -207,7 +259,15 @@ class _Translator:
             raise _NoRuleError("a convolution that is transposed, not in 2D, or on several parts of an image")
         shift = None if bias is None else bias.view(-1, 1, 1)
         conv = Conv(weight, Slide(*map(_pair, (weight.shape[2:], *slide))), groups, bias=shift)
-        return _Value(self.builder.conv(x.node, conv, self.shape[1:]), self.shape)
+        if x not in self.padded or conv.slide.stride != (1, 1):
+            return _Value(self.builder.conv(x.node, conv, self.shape[1:]), self.shape)
+        # As for `padding="same"` with an even kernel. Wider padding and a crop leave nothing in the way of the folds.
+        (x, (left, right, top, bottom)), (height, width) = self.padded[x], self.shape[2:]
+        down, across = max(top, bottom), max(left, right)
+        slide = conv.slide._replace(padding=(conv.slide.padding[0] + down, conv.slide.padding[1] + across))
+        shape = torch.Size([*self.shape[:2], height + abs(top - bottom), width + abs(left - right)])
+        wider = _Value(self.builder.conv(x.node, replace(conv, slide=slide), shape[1:]), shape)
+        return self.gather(wider, _positions(shape).narrow(2, down - top, height).narrow(3, across - left, width))
 
     def batch_norm(self, x: _Value, *settings: Any) -> _Value:
         weight, bias, mean, variance, training, _, eps = settings
@@ -224,8 +284,10 @@ class _Translator:
 
     def clamp(self, x: _Value, low: _Operand = None, high: _Operand = None) -> _Value:
         """`max(x, low) = low + relu(x − low)`, and then `min(x, high) = high − relu(high − x)`."""
+        if isinstance(low, _Value) or isinstance(high, _Value):
+            raise _NoRuleError("`clamp` to a limit that depends on the image")
         for limit, sign in ((low, 1), (high, -1)):
-            if limit is not None:
+            if isinstance(limit, Tensor) or limit not in (None, -sign * math.inf):
                 limit = self.constant(limit, self.shape)
                 x = self.scale(self.append(Relu(), self.scale(self.broadcast(x), sign, -sign * limit)), sign, limit)
         return x
@@ -253,20 +315,20 @@ class _Translator:
 
     def rearrange(self, x: _Operand, *settings: Any, **keywords: Any) -> _Value:
         """Any operator that only moves values: run on their positions, it tells where each one goes."""
-        if any(isinstance(leaf, _Value) for leaf in (*settings, *keywords.values())):
+        if leaves(_Value, (*settings, *keywords.values())):
             raise _NoRuleError("an index that depends on the image")
-        settings = tree_map_only(Tensor, Tensor.cpu, settings)
-        return self.gather(x, self.call.operator(_positions(x.shape), *settings, **keywords))
-
-    def index(self, x: _Operand, indices: Sequence[_Operand]) -> _Value:
-        if any(isinstance(index, _Value) for index in indices):
-            raise _NoRuleError("an index that depends on the image")
-        return self.rearrange(x, indices)
+        return self.gather(
+            x, self.call.operator(_positions(x.shape), *mapped(Tensor, Tensor.cpu, settings), **keywords)
+        )
 
     def pad(self, x: _Value, sizes: Sequence[int], fill: float = 0) -> _Value:
         sources = self.call.operator(_positions(x.shape), sizes)
-        padded = self.gather(x, sources)
-        return self.scale(padded, 1, torch.zeros_like(sources).masked_fill(sources == 0, fill)) if fill else padded
+        padded, sides = self.gather(x, sources), [*sizes, 0, 0, 0, 0]
+        if fill:
+            return self.scale(padded, 1, (self.upload(sources) == 0).to(self.image) * fill)
+        if len(x.shape) == 4 and min(sides) >= 0 and not any(sides[4:]):
+            self.padded[padded] = x, sides[:4]
+        return padded
 
     def cat(self, parts: Sequence[_Operand], dim: int = 0) -> _Value:
         """The sum of the parts, each padded with zeros to its place."""
@@ -289,8 +351,7 @@ _MOVES_IN_MAPS = ("reflection_pad2d", "replication_pad2d", "upsample_nearest2d")
 #: By the name of the ATen operator, without underscores at its ends. A view of a tensor needs no rule.
 _RULES: dict[str, Callable[..., _Value]] = {
     **dict.fromkeys(("clone", "to_copy"), lambda t, x, **_: x),
-    **dict.fromkeys(_MOVES + _MOVES_IN_MAPS, _T.rearrange),
-    "index": _T.index,
+    **dict.fromkeys(("index", *_MOVES, *_MOVES_IN_MAPS), _T.rearrange),
     "constant_pad_nd": _T.pad,
     **dict.fromkeys(("cat", "stack"), _T.cat),
     "add": _T.add,
@@ -299,7 +360,7 @@ _RULES: dict[str, Callable[..., _Value]] = {
     "neg": lambda t, x: t.scale(x, -1),
     "mul": _T.mul,
     "div": _T.div,
-    **dict.fromkeys(("mm", "mv"), _T.mm),
+    **dict.fromkeys(("mm", "mv", "bmm"), _T.mm),
     "addmm": _T.addmm,
     "convolution": _T.convolution,
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), _T.batch_norm),
