@@ -12,10 +12,9 @@ from torch.nn import functional as F
 
 from certgap.certification import IntervalBounds
 from certgap.certification.bounds.intervals import interval_margins
-from certgap.certification.bounds.tracing import Uploads, check, trace
+from certgap.certification.bounds.retracing import Retracer, is_plain
 from certgap.errors import InputError, check_choice, check_fraction, check_positive
 from certgap.execution.layers import channels_last
-from certgap.execution.modes import eval_mode
 from certgap.geometry import as_norm
 from certgap.lightning_modules.base import CertifiedModule, ramp
 
@@ -58,19 +57,20 @@ class IBPModule(CertifiedModule):
         super().__init__(network, **kwargs)
         self.epsilon, self.norm, self.kappa, self.overshoot = epsilon, norm, kappa, overshoot
         self.ramp_start, self.ramp_end = ramp_start, ramp_end
-        #: For each shape of image whose graph has been checked, what its traces keep on the device.
-        self._uploads: dict[torch.Size, Uploads] = {}
+        self._graph = Retracer()
 
     def _scheduled(self, progress: float) -> float:
         return ramp(progress, self.ramp_start, self.ramp_end)
 
     def losses(self, images: Tensor, labels: Tensor, progress: float = 1.0) -> dict[str, Tensor]:
-        images = channels_last(images)
+        # Other code may need the usual layout for a `view`. Any may change its input in place, as `x -= mean` does.
+        inputs = images.clone(memory_format=torch.contiguous_format)
+        inputs = channels_last(inputs) if is_plain(self.network) else inputs
         share = self._scheduled(progress)
         epsilon, kappa = share * self.overshoot * self.epsilon, 1 - share * (1 - self.kappa)
         # Without weight the clean pass is only for the log, and for batch norm's statistics.
         with torch.set_grad_enabled(torch.is_grad_enabled() and kappa > 0):
-            clean = F.cross_entropy(self.network(images).float(), labels)
+            clean = F.cross_entropy(self.network(inputs).float(), labels)
         worst = F.cross_entropy(-self._margins(images, labels, epsilon), labels)
         schedule = {"epsilon": clean.new_full((), epsilon), "kappa": clean.new_full((), kappa)}
         return {"loss": kappa * clean + (1 - kappa) * worst, "clean": clean, "worst_case": worst} | schedule
@@ -78,7 +78,7 @@ class IBPModule(CertifiedModule):
     def validation_metrics(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         margins = self._margins(images, labels, self.epsilon)
         verified = (margins > 0).sum(1) == margins.shape[1] - 1
-        correct = self.network(images).argmax(1) == labels
+        correct = self.network(images.clone()).argmax(1) == labels
         return {"val/accuracy": correct.float().mean(), self.monitor: verified.float().mean()}
 
     def certifier(self) -> IntervalBounds:
@@ -86,11 +86,6 @@ class IBPModule(CertifiedModule):
 
     def _margins(self, images: Tensor, labels: Tensor, epsilon: float) -> Tensor:
         # Half-widths are small differences of large numbers, which half precision would lose.
-        with torch.autocast(self.device.type, enabled=False), eval_mode(self.network):
-            # Traced at each step, the graph holds the present weights, however the network derives them.
-            graph = trace(self.network, images[:1], uploads := self._uploads.get(images.shape[1:], {}))
-            if images.shape[1:] not in self._uploads:
-                check(graph, self.network, images[:4])
-                self._uploads[images.shape[1:]] = uploads
-            radii = images.new_full((len(images),), epsilon)
-            return interval_margins(graph, images, radii, as_norm(self.norm), labels)
+        with torch.autocast(self.device.type, enabled=False):
+            graph, radii = self._graph(self.network, images), images.new_full((len(images),), epsilon)
+            return interval_margins(graph, channels_last(images), radii, as_norm(self.norm), labels)

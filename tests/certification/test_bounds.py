@@ -9,6 +9,7 @@ from certgap.certification import Crown, IntervalBounds, Job
 from certgap.certification.bounds import backward, certifiers
 from certgap.certification.bounds.crown import Relaxation, crown_margins
 from certgap.certification.bounds.intervals import interval_margins
+from certgap.certification.bounds.operations import MaxPool
 from certgap.certification.bounds.tracing import trace
 from certgap.errors import InputError
 from certgap.geometry import L2, LInf
@@ -110,6 +111,9 @@ def random_convolutions(seed):
 def test_rows_in_patches_give_the_bounds_of_whole_rows(seed, monkeypatch):
     network, images = random_convolutions(seed), torch.rand(1 + seed % 3, 1, 40, 34, dtype=torch.float64)
     arguments = (images, torch.rand(len(images)).double() / 5, NORMS[seed % 2], torch.zeros(len(images)).long())
+    # Overlapping windows give equal bounds, and rounding must not choose which of them leads a later window.
+    lines = MaxPool.lines
+    monkeypatch.setattr(MaxPool, "lines", lambda pool, lower, upper: lines(pool, lower.round(decimals=8), upper))
     in_patches = crown_margins(graph := trace(network, images[:1]), *arguments)
     assert any(window for plan in graph.cache.values() for window in plan.windows.values())
     monkeypatch.setattr(backward, "WIDEST_PATCH", 0)

@@ -38,7 +38,7 @@ LOCAL_STEPS = [
     lambda n, x, y: (n.conv(x) + n.lopsided(y)).relu(),
     lambda n, x, y: F.conv2d(x, n.conv.weight * 2, None, 1, 1) - y,
     lambda n, x, y: F.leaky_relu(n.conv(x), 0.2),
-    lambda n, x, y: F.leaky_relu_(n.norm(x), -0.7),
+    lambda n, x, y: F.leaky_relu(n.norm(x), -0.7) + F.leaky_relu_(y.clone(), 1.5),
     lambda n, x, y: F.prelu(n.lopsided(x), n.channels.flatten()),
     lambda n, x, y: n.conv(x).sigmoid() + torch.tanh(3 * y),
     lambda n, x, y: F.relu6(8 * x) / 4 - F.hardtanh(n.conv(y), -0.2, 0.1),

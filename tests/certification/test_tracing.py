@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning import Trainer
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
@@ -18,6 +19,7 @@ from certgap.geometry import LInf
 from certgap.lightning_modules import IBPModule
 from certgap.networks import Network
 from tests.certification.test_bounds import assert_sound
+from tests.lightning_modules.test_training import UNSAVED
 from tests.oracles import linear
 
 
@@ -35,7 +37,7 @@ class Own(nn.Module):
 
 def rarely(x):
     """True of no image that a check would try."""
-    return x.flatten(1).amin(1) > 0.9
+    return (x.flatten(1) - 0.9).abs().amax(1) < 0.01
 
 
 def changes_a_constant(n, x):
@@ -46,7 +48,7 @@ def changes_a_constant(n, x):
 
 
 def changes_a_part(n, x):
-    x[:, :, 0] += 1
+    x[:, :, 0].add_(1)
     return x
 
 
@@ -172,6 +174,8 @@ def test_another_form_of_a_network_has_its_radii_and_trains_as_it_does(form):
     plain, module = (IBPModule(n, 0.1, kappa=0) for n in (network, other))
     expected = plain.losses(images, labels)["loss"]
     expected.backward()
+    module.trainer = Trainer(**UNSAVED)
+    module.setup("fit")
     for _ in range(4):  # TorchScript optimises after a few calls
         module.zero_grad()
         module.network(images).sum().backward()

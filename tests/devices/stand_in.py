@@ -77,7 +77,13 @@ class _Operators(TorchDispatchMode):
         def send(value):
             if value.dtype == torch.float64 and not self.float64:
                 raise TypeError(f"{operator} gives float64, which this device does not have")
-            return remote[id(value)] if operator._schema.is_mutable and id(value) in remote else Remote(value)
+            if operator._schema.is_mutable and id(value) in remote:
+                return remote[id(value)]
+            sent = Remote(value)
+            for given in remote.values():
+                if torch._C._is_alias_of(value, given.held):  # a view shares its memory, as on a real device
+                    torch._functionalize_unsafe_set(sent, given)
+            return sent
 
         return tree_map_only(torch.Tensor, send, result) if stays else result
 

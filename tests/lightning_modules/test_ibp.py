@@ -1,5 +1,6 @@
 """IBP training on a class with its own `forward`."""
 
+import copy
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from certgap.certification.bounds import retracing
 from certgap.errors import InputError
 from certgap.lightning_modules import IBPModule
 from certgap.networks import Normalize
@@ -78,6 +80,29 @@ def test_the_loss_and_its_gradients_are_those_of_the_formulas_at_each_step(norm)
     assert network.norm.training and network.norm.num_batches_tracked == 3
 
 
+def test_a_kept_recording_follows_the_weights_and_any_change_of_the_network(monkeypatch):
+    body = Normalize([0.5] * 3, [0.2] * 3), nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.LeakyReLU(), nn.Flatten()
+    network, (images, labels) = nn.Sequential(*body, nn.Linear(8, 3)), batch()
+    module, recorded, record = IBPModule(network, 0.1), [], retracing.record
+    monkeypatch.setattr(retracing, "record", lambda n, image: recorded.append(n) or record(n, image))
+    changes = [
+        lambda: None,
+        torch.optim.AdamW(network.parameters(), 0.1, fused=True).step,
+        torch.optim.SGD(network.parameters(), 0.1).step,
+        lambda: setattr(network[3], "negative_slope", 0.5),
+        lambda: network.__setitem__(3, nn.Tanh()),
+        lambda: setattr(network[5].weight, "data", torch.randn(3, 8)),
+        lambda: setattr(network[5], "weight", nn.Parameter(network[5].weight.detach())),
+    ]
+    for change in changes:
+        change()
+        module.zero_grad()
+        for each in (fresh := copy.deepcopy(module), module):
+            each.losses(images, labels)["loss"].backward()
+        torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (module, fresh)))
+    assert recorded.count(network) == len(changes) - 2
+
+
 def test_the_bounds_stay_in_float32_under_autocast():
     module, (images, labels) = IBPModule(Skipping().eval(), 0.03), batch()
     with torch.autocast("cpu"):
@@ -105,6 +130,12 @@ def test_later_steps_never_wait_for_a_gpu():
         waits = usage.waits
         module.losses(images, labels)["loss"].backward()
         assert usage.waits == waits
+
+
+def test_a_network_that_changes_its_input_is_bounded_around_the_images():
+    (images, labels), changing, plain = batch(), Own(lambda n, x: x.sub_(0.5)), Own(lambda n, x: x - 0.5)
+    plain.load_state_dict(changing.state_dict())
+    assert IBPModule(changing).losses(images.clone(), labels) == IBPModule(plain).losses(images, labels)
 
 
 def frozen_by_no_grad(n, x):

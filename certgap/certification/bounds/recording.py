@@ -5,6 +5,7 @@ Tensors are followed by their memory. So views need no rules, and a change in pl
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from certgap.errors import InputError
+from certgap.errors import InputError, one_line
+from certgap.execution.hardware import is_out_of_memory
 
 #: These read only their operand's shape and type.
 _CONSTANTS = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
@@ -79,12 +81,34 @@ class View:
     strided: Strided
 
 
-def record(network: nn.Module, image: Tensor) -> tuple[list[Call], Any]:
-    """Run the network on a batch of one image. Gives the calls in order, and its output, as a `View` if it is one."""
-    recorder = _Recorder(network, image := image.detach().clone(memory_format=torch.contiguous_format))
-    with _ExportGuard(recorder), recorder:
-        output = network(image)
-    return recorder.calls, recorder.operand(output) if isinstance(output, Tensor) else output
+class Recording(NamedTuple):
+    """The calls that a network made, in order."""
+
+    network: nn.Module
+    calls: list[Call]
+    logits: View
+
+
+def record(network: nn.Module, image: Tensor) -> Recording:
+    """Run the network on a batch of one image."""
+    # Compiled kernels would hide their operators. Nothing is compiled before the compiler's import, which is slow.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    try:
+        # In inference mode, operators would arrive whole. Leaving it turns gradients on.
+        with eager, torch.inference_mode(False):
+            recorder = _Recorder(network, image := image.detach().clone(memory_format=torch.contiguous_format))
+            with _ExportGuard(recorder), recorder:
+                output = network(image)
+    except (RuntimeError, ValueError, IndexError) as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"bounds run the network on one image in {image.dtype}, which a cast such as `float()` or a bare "
+            f"`squeeze()` can break. It failed: {one_line(error)}"
+        ) from error
+    if not (isinstance(output, Tensor) and isinstance(logits := recorder.operand(output), View)):
+        raise InputError("bounds need a network whose output is one tensor of logits that depend on the image")
+    return Recording(network, recorder.calls, logits)
 
 
 def leaves(kind: type, values: Iterable[Any]) -> list[Any]:
@@ -117,7 +141,8 @@ def _place() -> Place:
     return Place(layer, line)
 
 
-def _memory(tensor: Tensor) -> int:
+def memory(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views alone."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
@@ -149,7 +174,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.network, self.calls = network, [Call(None, [], {}, Strided.of(image), Place(None, None))]
         #: By memory, its last writer and a tensor that keeps it from being reused.
-        self.written = {_memory(image): (self.calls[0], image)}
+        self.written = {memory(image): (self.calls[0], image)}
         #: The memory of the constants that the calls hold. They are read later, and so must stay as they are.
         self.held: set[int] = set()
 
@@ -162,10 +187,10 @@ class _Recorder(TorchDispatchMode):
 
     def follows(self, tensors: Iterable[Tensor]) -> bool:
         """Whether any of them depends on the image."""
-        return any(_memory(tensor) in self.written for tensor in tensors)
+        return any(memory(tensor) in self.written for tensor in tensors)
 
     def operand(self, tensor: Tensor) -> Tensor | View:
-        found = self.written.get(_memory(tensor))
+        found = self.written.get(memory(tensor))
         return View(found[0], Strided.of(tensor)) if found else tensor
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -173,7 +198,7 @@ class _Recorder(TorchDispatchMode):
         if traits.is_random:
             raise self.refusal(f"the random operation `{traits.name}`")
         changed = leaves(Tensor, (args[at] if at < len(args) else kwargs.get(key) for at, key in traits.changes))
-        if not self.held.isdisjoint(map(_memory, changed)):
+        if not self.held.isdisjoint(map(memory, changed)):
             raise self.refusal(f"`{traits.name}`, which changes a constant after its use")
         if traits.is_blind or not self.follows(leaves(Tensor, (*args, *kwargs.values()))):
             return operator(*args, **kwargs)
@@ -190,15 +215,15 @@ class _Recorder(TorchDispatchMode):
             )
         if not torch.is_grad_enabled() and any(constant.requires_grad for constant in constants):
             label = "weights that take gradients, used while gradients are off"
-        self.held.update(map(_memory, constants))
+        self.held.update(map(memory, constants))
 
         result = operator(*args, **kwargs)
         if not (tensors := leaves(Tensor, [result])):
             raise self.refusal(_PYTHON_VALUE if traits.name == "_local_scalar_dense" else f"`{traits.name}`")
         for tensor in tensors:
-            if changed or _memory(tensor) not in self.written:
+            if changed or memory(tensor) not in self.written:
                 self.calls.append(Call(label, operands, keywords, Strided.of(tensor), _place()))
-                self.written[_memory(tensor)] = self.calls[-1], tensor
+                self.written[memory(tensor)] = self.calls[-1], tensor
             label = f"a further result of `{traits.name}`"
         return result
 

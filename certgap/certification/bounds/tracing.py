@@ -22,9 +22,8 @@ from certgap.certification.bounds.operations import (
     Slide,
     Sum,
 )
-from certgap.certification.bounds.recording import Call, View, leaves, mapped, record
-from certgap.errors import InputError, one_line
-from certgap.execution.hardware import is_out_of_memory
+from certgap.certification.bounds.recording import Call, Recording, View, leaves, mapped, record
+from certgap.errors import InputError
 from certgap.execution.modes import frozen_copy, true_float32
 from certgap.execution.profiling import check_finite
 
@@ -32,44 +31,28 @@ from certgap.execution.profiling import check_finite
 Uploads = dict[Any, Tensor]
 
 
-def trace(network: nn.Module, image: Tensor, uploads: Uploads | None = None) -> Graph:
+def trace(network: nn.Module, image: Tensor) -> Graph:
     """The graph of a network in eval mode, on images like this batch of one. It shares the network's weights.
-
-    A caller that traces often keeps `uploads` between the calls, so that a GPU need not wait for them again.
 
     Raises:
         InputError: The logits depend on an operation without a rule. The message names it and its line.
     """
-    differentiable = torch.is_grad_enabled()
-    with torch.inference_mode(False):  # in which operators would arrive whole. Leaving it turns gradients on.
-        try:
-            calls, output = record(network, image)
-        except InputError:
-            raise
-        except (RuntimeError, ValueError, IndexError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise InputError(
-                f"bounds run the network on one image in {image.dtype}, which a cast such as `float()` or a bare "
-                f"`squeeze()` can break. It failed: {one_line(error)}"
-            ) from error
-        if not isinstance(output, View):
-            raise InputError("bounds need a network whose output is one tensor of logits that depend on the image")
-        with torch.set_grad_enabled(differentiable):
-            return _translated(network, image, calls, output, {} if uploads is None else uploads)
+    return translate(record(network, image), image, {})
 
 
-def _translated(network: nn.Module, image: Tensor, calls: list[Call], output: View, uploads: Uploads) -> Graph:
-    needed = {output.call}
+def translate(recording: Recording, image: Tensor, uploads: Uploads) -> Graph:
+    """The graph of a recording on this image. With the same `uploads` again, a GPU need not wait for the host."""
+    needed, calls, differentiable = {recording.logits.call}, recording.calls, torch.is_grad_enabled()
     for call in reversed(calls):
         needed.update(view.call for view in (call.views if call in needed else ()))
     translator = _Translator(calls[0], image, uploads)
     try:
-        for call in filter(needed.__contains__, calls[1:]):
-            translator.translate(call)
-        logits = translator.value(output)
+        with torch.inference_mode(False), torch.set_grad_enabled(differentiable):  # so that training can use uploads
+            for call in filter(needed.__contains__, calls[1:]):
+                translator.translate(call)
+            logits = translator.value(recording.logits)
     except _NoRuleError as error:
-        raise (error.call or call).place.refusal(error.what, network) from None
+        raise (error.call or call).place.refusal(error.what, recording.network) from None
     return translator.builder.graph(translator.builder.reshape(logits.node, [logits.shape.numel()]))
 
 
@@ -252,7 +235,7 @@ class _Translator:
         return self.reshape(x, (1, x.shape[:-2].numel(), *x.shape[-2:]))
 
     def convolution(self, x: _Operand, weight: _Operand, bias: _Operand, *settings: Any) -> _Value:
-        *slide, transposed, _, groups = settings
+        *slide, transposed, _, groups = settings[:6]
         if isinstance(weight, _Value) or isinstance(bias, _Value):
             raise _NoRuleError("a convolution whose weights depend on the image")
         if transposed or weight.ndim != 4 or x.shape[0] != 1:
@@ -336,10 +319,10 @@ class _Translator:
         placed = [
             self.gather(part, join([*blanks[:number], _positions(part.shape), *blanks[number + 1 :]], dim))
             for number, part in enumerate(parts)
-            if isinstance(part, _Value)
+            if isinstance(part, _Value) and part.shape.numel()
         ]
         joined = reduce(lambda first, second: self.append(Sum(), first, second), placed)
-        if len(placed) == len(parts):
+        if not leaves(Tensor, parts):
             return joined
         constants = [self.image.new_zeros(part.shape) if isinstance(part, _Value) else part for part in parts]
         return self.scale(joined, 1, join(constants, dim))
