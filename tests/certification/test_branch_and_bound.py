@@ -56,7 +56,9 @@ def exact_linf_distance(network, image):
 
 def exact_l2_distance(network, image):
     """One hidden layer: a quadratic programme for each pattern of its ReLUs."""
-    (weight, bias), (head, shift) = [(part.weight.double().numpy(), part.bias.double().numpy()) for part in network[1::2]]
+    (weight, bias), (head, shift) = [
+        (part.weight.double().numpy(), part.bias.double().numpy()) for part in network[1::2]
+    ]
     x, label, best = image.flatten().double().numpy(), int(network(image).argmax()), math.inf
     for pattern in map(np.array, product((0, 1), repeat=len(bias))):
         lead, signs = (head[1 - label] - head[label]) * pattern, 2 * pattern - 1
@@ -112,7 +114,11 @@ def test_no_bound_proves_a_radius_just_past_the_exact_distance(seed, first_domai
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem, self.block, self.head = nn.Conv2d(1, 2, 3, padding=1), nn.Conv2d(2, 2, 3, padding=1), nn.Linear(18, 3)
+        self.stem, self.block, self.head = (
+            nn.Conv2d(1, 2, 3, padding=1),
+            nn.Conv2d(2, 2, 3, padding=1),
+            nn.Linear(18, 3),
+        )
 
     def forward(self, x):
         x = nn.functional.leaky_relu(self.stem((x - 0.5) / 0.2), 0.1)

@@ -172,19 +172,20 @@ def test_another_form_of_a_network_has_its_radii_and_trains_as_it_does(form):
     torch.testing.assert_close(*(Crown().certify(n, images).radius for n in (network, other)), rtol=1e-3, atol=0)
 
     plain, module = (IBPModule(n, 0.1, kappa=0) for n in (network, other))
-    expected = plain.losses(images, labels)["loss"]
-    expected.backward()
     module.trainer = Trainer(**UNSAVED)
     module.setup("fit")
-    for _ in range(4):  # TorchScript optimises after a few calls
-        module.zero_grad()
-        module.network(images).sum().backward()
+    if isinstance(other, torch.jit.ScriptModule):
+        with pytest.raises(InputError, match="cannot train a TorchScript network"):
+            module.losses(images, labels)
+        return
+    (expected := plain.losses(images, labels)["loss"]).backward()
+    for _ in range(2):
         module.zero_grad()
         (loss := module.losses(images, labels)["loss"]).backward()
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
         assert all(parameter.grad.any() for parameter in module.parameters())
-        last = next(value for name, value in module.named_parameters() if name.endswith("4.bias"))
-        torch.testing.assert_close(last.grad, network[4].bias.grad)
+        hidden = next(value for name, value in module.named_parameters() if name.endswith("4.bias"))
+        torch.testing.assert_close(hidden.grad, network[4].bias.grad)
 
 
 @pytest.mark.parametrize(("name", "side"), [("cifar_resnet20", 4), ("torchvision/resnet18", 8)])

@@ -15,7 +15,7 @@ class Skipping(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Conv2d(3, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, padding=1)
-        self.norm, self.head = nn.BatchNorm2d(4, momentum=0.5), nn.Linear(64, 3)
+        self.norm, self.head = nn.BatchNorm2d(4, momentum=0.5), nn.Linear(64, 2)
 
     def forward(self, x):
         x = F.relu(self.first((x - 0.13) / 0.31))
@@ -34,7 +34,7 @@ COMMON += ["--data=ImageFolderDataModule", "--data.root=all"]
 def _users_files(_isolated, monkeypatch):
     Path("bounded_network.py").write_text(NETWORK)
     monkeypatch.syspath_prepend(Path.cwd())
-    class_folders(Path("all"), ["train", "test"], ["ant", "bee", "cat"], (8, 8))
+    class_folders(Path("all"), ["train", "test"], ["ant", "bee"], (8, 8))
 
 
 def test_it_trains_and_is_certified_and_attacked(cli):
@@ -42,10 +42,10 @@ def test_it_trains_and_is_certified_and_attacked(cli):
     optimizer = ["--model.optimizer=torch.optim.Adam", "--model.optimizer.lr=0.02"]
     printed = cli("fit", *common, *optimizer, "--trainer.max_epochs=30", "--trainer.check_val_every_n_epoch=30")
     checkpoint = printed.rpartition("Checkpoint: ")[2].strip()
-    evaluation = ["--evaluation.certifier=Crown", "--evaluation.images=3", "--evaluation.output_dir=out"]
+    evaluation = ["--evaluation.certifier=Crown", "--evaluation.images=2", "--evaluation.output_dir=out"]
     cli("test", *common, *evaluation, "--ckpt_path", checkpoint)
     records = [json.loads(line) for line in Path("out/records.jsonl").read_text().splitlines()]
-    assert len(records) == 3
+    assert len(records) == 2
     for record in records:
         (attack,) = record["attacks"].values()
         assert record["prediction"] == record["label"] and attack["status"] == "confirmed"

@@ -51,7 +51,7 @@ def interval_margins(
         elif isinstance(operation, Activation):
             lower, upper = centre - width, centre + width
             lower, upper = map(operation.apply, tighten(position, lower, upper) if tighten else (lower, upper))
-            width = (upper - lower) / 2
+            width = (upper - lower).mul_(0.5)
             boxes[position] = lower + width, width
         else:
             boxes[position] = centre + boxes[inputs[1]][0], width + boxes[inputs[1]][1]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ class Call:
     result: Strided
     place: Place
 
-    @property
+    @cached_property
     def views(self) -> list["View"]:
         return leaves(View, (*self.args, *self.kwargs.values()))
 

@@ -6,14 +6,19 @@ from torch import Tensor, nn
 from certgap.certification.bounds.graph import Graph
 from certgap.certification.bounds.recording import Recording, leaves, memory, record
 from certgap.certification.bounds.tracing import Uploads, check, translate
+from certgap.errors import InputError
 from certgap.execution.cuda.graphs import PACKAGES, comparable
 from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_hooks, is_made_of
 
 
+def _is_scripted(network: nn.Module) -> bool:
+    return any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules())
+
+
 def is_plain(network: nn.Module) -> bool:
     """Whether only known layers run, which choose their operators by their attributes alone."""
-    return is_made_of(network, PACKAGES) and not has_hooks(network)
+    return not _is_scripted(network) and is_made_of(network, PACKAGES) and not has_hooks(network)
 
 
 class Retracer:
@@ -43,6 +48,8 @@ class Retracer:
 
     def _recording(self, network: nn.Module, image: Tensor) -> Recording:
         if not is_plain(network):
+            if _is_scripted(network):  # once it has optimised itself, it hands its operators detached weights
+                raise InputError("bounds cannot train a TorchScript network: train it before it is scripted")
             return record(network, image)
         weights = {id(t): (memory(t), t.requires_grad) for t in (*network.parameters(), *network.buffers())}
         settings = [
