@@ -247,9 +247,9 @@ class _Translator:
         # As for `padding="same"` with an even kernel. Wider padding and a crop leave nothing in the way of the folds.
         (x, (left, right, top, bottom)), (height, width) = self.padded[x], self.shape[2:]
         down, across = max(top, bottom), max(left, right)
-        slide = conv.slide._replace(padding=(conv.slide.padding[0] + down, conv.slide.padding[1] + across))
+        wide = conv.slide._replace(padding=(conv.slide.padding[0] + down, conv.slide.padding[1] + across))
         shape = torch.Size([*self.shape[:2], height + abs(top - bottom), width + abs(left - right)])
-        wider = _Value(self.builder.conv(x.node, replace(conv, slide=slide), shape[1:]), shape)
+        wider = _Value(self.builder.conv(x.node, replace(conv, slide=wide), shape[1:]), shape)
         return self.gather(wider, _positions(shape).narrow(2, down - top, height).narrow(3, across - left, width))
 
     def batch_norm(self, x: _Value, *settings: Any) -> _Value:
