@@ -175,6 +175,7 @@ def has_hooks(network: nn.Module) -> bool:
 def is_made_of(network: nn.Module, packages: tuple[str, ...]) -> bool:
     """Whether only these packages' code runs. A trace would freeze other code's mode switches and random choices."""
     return all(
-        type(module).forward is nn.Sequential.forward or type(module).__module__.startswith(packages)
+        not isinstance(module, torch.jit.ScriptModule)
+        and (type(module).forward is nn.Sequential.forward or type(module).__module__.startswith(packages))
         for module in network.modules()
     )

@@ -12,13 +12,9 @@ from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_hooks, is_made_of
 
 
-def _is_scripted(network: nn.Module) -> bool:
-    return any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules())
-
-
 def is_plain(network: nn.Module) -> bool:
     """Whether only known layers run, which choose their operators by their attributes alone."""
-    return not _is_scripted(network) and is_made_of(network, PACKAGES) and not has_hooks(network)
+    return is_made_of(network, PACKAGES) and not has_hooks(network)
 
 
 class Retracer:
@@ -48,7 +44,8 @@ class Retracer:
 
     def _recording(self, network: nn.Module, image: Tensor) -> Recording:
         if not is_plain(network):
-            if _is_scripted(network):  # once it has optimised itself, it hands its operators detached weights
+            # Once it has optimised itself, TorchScript hands its operators detached weights.
+            if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
                 raise InputError("bounds cannot train a TorchScript network: train it before it is scripted")
             return record(network, image)
         weights = {id(t): (memory(t), t.requires_grad) for t in (*network.parameters(), *network.buffers())}
