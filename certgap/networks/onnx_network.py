@@ -27,6 +27,7 @@ class OnnxNetwork(nn.Module):
 
     def __init__(self, model: ModelProto, channels: int | None) -> None:
         super().__init__()
+        self.image_shape: tuple[int, ...]
         self.graph = _converted(model)
         self.one_by_one = {entry.key: entry.value for entry in model.metadata_props} == _ONE_BY_ONE
         self.file_shape = shape = onnx_file.input_shape(model)[1:]
@@ -38,7 +39,7 @@ class OnnxNetwork(nn.Module):
             self.image_shape = (channels or 1, math.prod(shape) // (channels or 1))
             self.complaint = f"the ONNX file reads {math.prod(shape)} values in `channels`={channels or 1}"
         elif len(shape) in (2, 3):
-            self.image_shape = (shape[2], *shape[:2]) if self.channels_last else (1, *shape)[-3:]  # type: ignore[assignment]
+            self.image_shape = (shape[2], *shape[:2]) if self.channels_last else (1, *shape)[-3:]
             self.complaint = f"the ONNX file reads images of shape {list(self.image_shape)}"
         else:
             raise InputError(f"the ONNX file reads a shape of {list(shape)}, which is no image")
@@ -75,6 +76,8 @@ def _converted(model: ModelProto) -> fx.GraphModule:
         indices = {position: value for position, value in constants.items() if value.dtype == torch.int64}
         if kind == "Reshape":
             node.op, node.target, node.args = "call_method", "reshape", (node.args[0], *indices[1].tolist())
+        elif kind == "Slice" and len(indices) == 4 and (index := _index(*(row.tolist() for row in indices.values()))):
+            node.op, node.target, node.args = "call_function", operator.getitem, (node.args[0], index)
         elif kind in _ARITHMETIC and not indices:
             node.op, node.target = "call_function", _ARITHMETIC[kind]
         elif indices and kind in ("Slice", "Pad", "Split", "Resize", "Expand", "Tile"):
@@ -84,6 +87,14 @@ def _converted(model: ModelProto) -> fx.GraphModule:
     module.delete_all_unused_submodules()
     module.recompile()
     return module
+
+
+def _index(starts: list[int], ends: list[int], axes: list[int], steps: list[int]) -> tuple[slice, ...] | None:
+    """A `Slice` in Python's terms, if PyTorch's indexing can do it as it is."""
+    if min(axes) < 0 or min(steps) < 0:
+        return None
+    slices = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
+    return tuple(slices.get(axis, slice(None)) for axis in range(max(axes) + 1))
 
 
 def from_file(path: Path, channels: int | None, size: int | None) -> Architecture:
