@@ -1,6 +1,7 @@
 import math
 from functools import cache
 from itertools import pairwise, product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 
 from certgap import progress
 from certgap.certification import NOTHING, BranchAndBound, Crown, Job
-from certgap.certification.bounds import branch_and_bound, branching, reduced, verifier
+from certgap.certification.bounds import branch_and_bound, branching, reduced, sdp_crown, verifier
 from certgap.certification.bounds.counterexamples import Counterexamples
 from certgap.errors import InputError
 from certgap.geometry import as_norm
@@ -86,7 +87,7 @@ def solved(seed, *widths):
 
 @pytest.fixture(autouse=True)
 def _short_attacks(monkeypatch):
-    """They would take most of the time, and leave branching fewer counterexamples to find."""
+    """Long ones would take most of the time. Short ones leave more to the counterexamples that branching finds."""
     monkeypatch.setattr(branch_and_bound, "FULL_ATTACK", 30)
 
 
@@ -111,8 +112,9 @@ def test_the_bracket_closes_on_the_exact_linf_distance(seed, widths):
     assert Crown(math.inf).certify(network, image).radius < 0.99 * truth
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_bracket_closes_on_the_exact_l2_distance(seed):
+@pytest.mark.parametrize(("seed", "sdp_steps"), [(0, 8), (1, sdp_crown.STEPS)])
+def test_the_bracket_closes_on_the_exact_l2_distance(seed, sdp_steps, monkeypatch):
+    monkeypatch.setattr(sdp_crown, "STEPS", sdp_steps)
     network, image = perceptron(seed, 8, 5, 2)
     truth, (lower, upper) = exact_l2_distance(network, image), bracket(BranchAndBound(), network, image)
     assert truth * 0.995 < lower < truth + 1e-6 and truth - 1e-6 < upper < truth * 1.005
@@ -145,7 +147,8 @@ def test_a_residual_network_with_pooling_is_bracketed_soundly(norm, request):
     torch.manual_seed(1)
     network, image = Residual(), torch.rand(1, 1, 4, 4)
     network.head.bias.data += torch.tensor([0.2, 0, 0]) - network(image)[0].detach()
-    lower, upper = bracket(BranchAndBound(norm, 1500, tolerance=0.02), network, image)
+    with patch.object(sdp_crown, "STEPS", 8):
+        lower, upper = bracket(BranchAndBound(norm, 1500, tolerance=0.02), network, image)
     assert 1.05 * Crown(norm).certify(network, image).radius < lower < upper < 1.2 * lower
     request.getfixturevalue("no_counterexamples")
     assert proved(BranchAndBound(norm, 1000), network, image, upper) == 0
