@@ -23,7 +23,7 @@ from certgap.certification.bounds.reduced import reduce
 from certgap.certification.bounds.tracing import trace
 from certgap.geometry import L2, LInf, room
 from certgap.lightning_modules import IBPModule
-from tests.certification.test_branch_and_bound import bracket, perceptron, solved
+from tests.certification.test_branch_and_bound import bracket, perceptron, proved, solved
 from tests.norms import L1
 from tests.oracles import outcome
 
@@ -82,6 +82,47 @@ def test_no_radius_is_proved_just_past_a_counterexample_on_a_random_graph(seed, 
     proves = verifier.Verifier(model.relus, image.double(), torch.tensor([0]), norm, found, model.lipschitz).proves
     assert not proves(distance, Budget(150, lambda _: None))
     assert proves(distance / 2, Budget(150, lambda _: None))
+
+
+class Tight(nn.Module):
+    """Each layer attains its Lipschitz constant, and the image is at an L2 distance of 0.1 from class 1."""
+
+    def __init__(self, pooled):
+        super().__init__()
+        self.pooled, self.head = pooled, nn.Linear(4 if pooled else 16, 2).requires_grad_(False)
+        self.head.weight[0], self.head.weight[1] = 0, F.normalize(1 + torch.rand(self.head.in_features), dim=0)
+        self.head.bias.copy_(torch.tensor([0.2, 0]))
+
+    def forward(self, x):
+        x = (x - 0.5).relu()
+        x = (x + x).relu()
+        return self.head((F.max_pool2d(x, 2) if self.pooled else x).flatten(1))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@torch.no_grad()
+def test_sdp_offsets_hold_where_they_are_exact(pooled, monkeypatch):
+    monkeypatch.setattr(sdp_crown, "STEPS", 60)
+    image, label = torch.full((1, 1, 4, 4), 0.5), torch.tensor([0])
+    model = BranchAndBound().bind(Tight(pooled), Job(image, 1))
+    (crown := Relaxation(model.relus, image.double(), torch.tensor([0.10001]).double(), L2())).margins(label)
+    margin = sdp_crown.sdp_margins(crown, model.lipschitz, label, 1 - label, Budget(0, lambda _: None))
+    assert margin < 0 and (pooled or margin > -0.005)
+
+
+def test_bounds_that_are_tightened_for_one_margin_reach_no_other(monkeypatch):
+    network, image, truth = solved(1, 5, 8, 8, 3)
+    proves_one, tighten, tightened = verifier.Verifier._proves_one, verifier.tighten, []
+
+    def watched(self, shared, *rest):
+        before, holds = shared.network.upper - shared.network.lower, proves_one(self, shared, *rest)
+        assert torch.equal(shared.network.upper - shared.network.lower, before)
+        return holds
+
+    monkeypatch.setattr(verifier, "FIRST_DOMAINS", 0)
+    monkeypatch.setattr(verifier, "tighten", lambda *given: tightened.append(given[3]) or tighten(*given))
+    monkeypatch.setattr(verifier.Verifier, "_proves_one", watched)
+    assert proved(BranchAndBound(math.inf), network, image, 0.999 * truth) and any(tightened)
 
 
 def relaxed(radius=0.3):

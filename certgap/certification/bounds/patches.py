@@ -62,6 +62,8 @@ class Layout:
         """The values under each row. `values` holds each image's, or one set for all that broadcasts to the output."""
         if len(values) == 1:
             return values
+        if is_accelerator(values.device):  # one call where the CPU's order in memory takes seven
+            return values.index_select(0, self.owners)
         picked = values.flatten(1).T.gather(1, self.owners.expand(values[0].numel(), -1))
         return picked.view(*values.shape[1:], -1).movedim(-1, 0)
 
