@@ -73,7 +73,7 @@ class Tree:
             parts.append(Problems(*(tensor[:, -room:] for tensor in last)))
         joined = Problems.join(parts)
         order = (joined.signs == 0).byte().argsort(dim=0, stable=True)[: int((joined.signs != 0).sum(0).max())]
-        return Problems(*(terms.gather(0, order) for terms in joined[:4]), *joined[4:])
+        return Problems._make([*(terms.gather(0, order) for terms in joined[:4]), *joined[4:]])
 
     def _children(self, solution: Solution) -> Problems:
         """Both halves of each domain, side by side."""

@@ -116,7 +116,7 @@ class BoundedModel(CertifiedModel):
 
     def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
         with progress.part(0, 0):  # this is a part of an attack's step
-            radius = self._each_chunk(lambda *part: self._search(*part, self._margin(*part)), points, classes)
+            radius = self._each_chunk(lambda x, y: self._search(x, y, self._margin(x, y)), points, classes)
         return Certificates(torch.where(radius > 0, classes.cpu(), ABSTAIN), radius, radius >= self.ceiling)
 
     @torch.no_grad()

@@ -52,7 +52,8 @@ class Relaxation:
         if self.norm.order == math.inf:  # the same, in fewer passes over the rows
             centre, width = map(layout.take, self._box)
             return constant + dots(rows, centre) - dots(rows.abs(), width)
-        reach = self.norm.lowest(rows, *map(layout.take, self.room), self.radii[layout.owners])[0]
+        down, up = map(layout.take, self.room)
+        reach = self.norm.lowest(rows, down, up, self.radii[layout.owners])[0]
         return constant + dots(rows, layout.take(self.images)) + reach
 
     def _tighten(self, position: int, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:

@@ -75,7 +75,7 @@ class Problems(NamedTuple):
     def constrained(self, rows: Tensor, signs: Tensor, scales: Tensor) -> "Problems":
         """With one more constraint each, whose multiplier starts at 0."""
         added = zip(self, (rows, signs, 0 * scales, scales), strict=False)
-        return Problems(*(torch.cat([old, new[None].to(old.dtype)]) for old, new in added), *self[4:])
+        return Problems._make([*(torch.cat([old, new[None].to(old.dtype)]) for old, new in added), *self[4:]])
 
 
 class Solution(NamedTuple):

@@ -120,10 +120,15 @@ class Patches(Layout):
         """The same as positions in a flattened channel of the map, shaped (height, width, rows)."""
         return torch.add(self._inside[1], self._inside[0][:, None], alpha=self.shape[2])
 
+    @cached_property
+    def _owned_cells(self) -> Tensor:
+        """The same in that channel of all images, laid end to end."""
+        return torch.add(self._cells, self.owners, alpha=self.shape[1:].numel())
+
     def take(self, values: Tensor) -> Tensor:
         if values.shape[2:].numel() == 1:
             return super().take(values)
-        cells = self._cells if len(values) == 1 else self._cells + self.shape[1:].numel() * self.owners
+        cells = self._cells if len(values) == 1 else self._owned_cells
         channels = values.expand(-1, *self.shape).transpose(0, 1).flatten(1)
         picked = channels.gather(1, cells.flatten().expand(len(channels), -1))
         return picked.view(-1, *cells.shape).movedim(-1, 0)
