@@ -129,12 +129,12 @@ class L2(Norm):
         The best t puts δ on the sphere. The first one tried gives at least the ball's bound, and each next one more.
         """
         wanted, tiny = radii.square(), torch.finfo(rows.dtype).tiny
-        stretch = radii / (lengths := norms(rows)).clamp_min(tiny**0.25)
+        minus_t = -radii / (lengths := norms(rows)).clamp_min(tiny**0.25)
         for _ in range(STRETCHINGS):
-            step = (rows * each(-stretch, rows)).clamp_(down, up)
-            stretch = stretch * (wanted / dots(step, step).clamp_min(tiny)).sqrt().clamp(1, 100)
-        step = (rows * each(-stretch, rows)).clamp_(down, up)
-        least = dots(rows, step) + (dots(step, step) - wanted) / (2 * stretch).clamp_min(tiny)
+            step = (rows * each(minus_t, rows)).clamp_(down, up)
+            minus_t = minus_t * (wanted / dots(step, step).clamp_min(tiny)).sqrt().clamp(1, 100)
+        step = (rows * each(minus_t, rows)).clamp_(down, up)
+        least = dots(rows, step).addcdiv(wanted - dots(step, step), minus_t.clamp_max(-tiny), value=0.5)
         return least.masked_fill(lengths == 0, 0), step  # or a ReLU whose input is always 0 would seem unstable
 
     def chord(self, centres: Tensor, radii: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:

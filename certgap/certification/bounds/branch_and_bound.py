@@ -27,6 +27,8 @@ GROUP_DOMAINS = 80_000
 QUICK_ATTACK, FULL_ATTACK = 60, 300
 #: A bracket is narrowed in at most so many trials. At first, each may spend this share of the budget.
 TRIALS, TRIAL_SHARE = 24, 1 / 8
+#: The first trial lies at most this share above CROWN's radius, however far the counterexample is.
+FIRST_STEP = 0.25
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,11 @@ def _narrow(verifier: Verifier, proved: float, ceiling: float, tolerance: float,
     """Climb toward the nearest counterexample. The cost of a proof grows so fast that the steps must shrink.
 
     Each trial may spend an allowance. The step halves after a failure, and after a proof that took much of that.
+    Far from the counterexample, a cheap proof doubles it.
     """
     found, allowance = verifier.found, TRIAL_SHARE * budget.left
     found.attack(min(1.3 * proved, ceiling), ceiling, FULL_ATTACK)
-    step = (min(found.distance, ceiling) - proved) / 2
+    step = min((min(found.distance, ceiling) - proved) / 2, FIRST_STEP * proved)
     for _ in range(TRIALS):
         gap = min(found.distance, ceiling) - proved
         if budget.left <= 0 or gap <= tolerance * proved:
@@ -124,7 +127,8 @@ def _narrow(verifier: Verifier, proved: float, ceiling: float, tolerance: float,
         spent, before = budget.part(allowance), found.distance
         if verifier.proves(trial, spent):
             proved, allowance = trial, max(allowance, 4 * spent.spent)
-            step /= 2 if 8 * spent.spent > allowance else 1
+            cheap, rest = 8 * spent.spent <= allowance, min(found.distance, ceiling) - proved
+            step = max(step, min(2 * step, rest / 2)) if cheap else step / 2
         elif step <= tolerance * proved and spent.left > 0 and found.distance == before:
             break  # the shortest step has failed, and not for want of domains
         else:

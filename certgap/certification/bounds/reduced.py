@@ -21,8 +21,8 @@ from certgap.execution.hardware import is_accelerator
 from certgap.geometry import Norm, room
 
 #: The most weights of a reduced network. Each takes 12 bytes in its two precisions, and up to 20 while it is built. A
-#: search holds two networks while it builds a third, which makes about 3 GiB.
-MAX_WEIGHTS = 1 << 26
+#: search holds two networks while it builds a third, which makes about 2.3 GiB.
+MAX_WEIGHTS = 3 << 24
 #: The values in one vector for each problem of a batch, on a CPU and on a GPU.
 BATCH_VALUES, GPU_BATCH_VALUES = 1 << 17, 1 << 24
 #: By the position of each ReLU, the bounds on its input for a batch of one image.
