@@ -16,8 +16,8 @@ RIVALS, FINALISTS = 9, 3
 FIRST_STEP, LAST_STEP = 0.5, 0.01
 #: The radius moves by at most this share of a step, and the newest gradient has this weight in the direction.
 GROWTH, NEWEST = 0.4, 0.3
-#: The first gradients are taken under noise of this share of the radius, which smooths local optima away.
-#: All of these were tuned on training images, in L∞ on Wong and Kolter's network.
+#: The first gradients are taken under noise of this share of the radius, which smooths local optima away. A ball
+#: without corners takes twice as much. All of these were tuned on training images, on Wong and Kolter's network.
 JITTER = 1.0
 
 
@@ -35,10 +35,11 @@ class Counterexamples:
         logits[self.label] = -math.inf
         targets = logits.topk(min(RIVALS, len(logits) - 1)).indices
         points = self.image.expand(len(targets), *self.image.shape[1:])
-        points, estimates = self.descend(points, targets, start, limit, steps // 3, JITTER)
+        jitter = JITTER * (1 if self.norm.has_corners else 2)
+        points, estimates = self.descend(points, targets, start, limit, steps // 3, jitter)
         nearest = estimates.argsort(stable=True)[:FINALISTS]
         start = min(max(start, float(estimates.min())), limit)
-        self.descend(points[nearest], targets[nearest], start, limit, steps - steps // 3, JITTER)
+        self.descend(points[nearest], targets[nearest], start, limit, steps - steps // 3, jitter)
 
     def descend(
         self, points: Tensor, targets: Tensor, start: float, limit: float, steps: int, jitter: float = 0.0
