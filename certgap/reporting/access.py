@@ -63,7 +63,7 @@ def _full_access(run: Run, curves: dict[str, Curves]) -> np.ndarray | None:
 
 
 def access_table(run: Run) -> Table:
-    """Each restricted attack at the end of its budget, above the two floors."""
+    """Each restricted attack at the end of its budget, above full access and the certificate."""
     curves, correct = restricted(run), run.columns.correct
     full = _full_access(run, curves)
 
