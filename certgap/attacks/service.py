@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from certgap import progress
 from certgap.attacks.base import Attack, Level, Proposals
 from certgap.certification.base import ABSTAIN, CertifiedModel
 from certgap.certification.smoothing.certifier import SmoothedModel
@@ -104,9 +105,10 @@ class Server:
         spent = self.spent + rows.cpu().bincount(minlength=len(self.spent))
         if spent.max() > self.terms.queries:
             raise InputError(f"attack {self.name!r} asks for more than its {self.terms.queries:,} queries on an image")
-        self.spent = spent
+        shares, self.spent = (float(count.max()) / self.terms.queries for count in (self.spent, spent)), spent
         if isinstance(self.model, SmoothedModel):
-            return self._vote(self.model, points.detach(), rows)
+            with progress.part(*shares):
+                return self._vote(self.model, points.detach(), rows)
         look = self.victim.observe(points.detach(), rows, self.terms.draws)
         prediction = look.prediction.where(look.confident, ABSTAIN)
         if self.terms.access == "votes":

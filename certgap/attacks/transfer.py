@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from certgap import progress
 from certgap.attacks.access import view_for
 from certgap.attacks.base import Attack, Proposals, is_restricted
 from certgap.attacks.query_search import search_by_queries
@@ -67,7 +68,8 @@ class Transfer(Attack):
         seeds = torch.randint(1 << 62, (2,), device="cpu").tolist()
         certifier = Smoothing(SURROGATE_DRAWS, sigma=self.attack.sigma, precision="float32")
         model = certifier.bind(network, Job(images[:16], len(images)))
-        radii = model.verify(images, labels, SURROGATE_DRAWS, seeds[0]).radius.float().to(images)
+        with progress.part(0, 0):
+            radii = model.verify(images, labels, SURROGATE_DRAWS, seeds[0]).radius.float().to(images)
         return model.victim(len(images), SURROGATE_DRAWS, seeds[1]), radii
 
 
