@@ -1,6 +1,5 @@
 """Networks whose output holds its logits as `.logits`, as Hugging Face's do."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ def return_logits(network: nn.Module) -> None:
     """
     last = _last(network)
     if not type(last).__module__.startswith(("torch.", "certgap.")) and "forward" not in vars(last):
-        vars(last)["forward"] = partial(_logits, last.forward)
+        vars(last)["forward"] = partial(_logits, last)
 
 
 def restore_output(network: nn.Module) -> None:
@@ -30,6 +29,6 @@ def _last(network: nn.Module) -> nn.Module:
     return _last(network[-1]) if is_chain and len(network) else network  # type: ignore[index, arg-type]
 
 
-def _logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    output = forward(*args, **kwargs)
+def _logits(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    output = type(module).forward(module, *args, **kwargs)  # looked up at each call, as a method is
     return output if isinstance(output, fx.Proxy) else getattr(output, "logits", output)

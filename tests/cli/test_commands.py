@@ -98,7 +98,8 @@ def test_every_config_trains_and_tests(name, cli, mnist_root, tmp_path, monkeypa
 def test_every_config_of_attacks_runs(name, cli, trained):
     config = read_config(name)
     for attack in config["evaluation"]["attacks"].values():
-        cheap = {"effort": 0.05} if attack["class_path"] == "CAAPlus" else {"steps": 2, "draws": 8}
+        special = {"CAAPlus": {"effort": 0.05}, "QueryAttack": {"queries": 10}}
+        cheap = special.get(attack["class_path"], {"steps": 2, "draws": 8})
         attack["init_args"] = attack.get("init_args", {}) | cheap
     Path("cheap.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     cli("test", "--config=cheap.yaml", *trained, *FEW_DRAWS, "--evaluation.judge_samples=50")

@@ -6,12 +6,14 @@ It counts the operators that run on it and the times that the host waits for it,
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from certgap.certification.bounds.recording import leaves, mapped
 
 DEVICE, CPU, aten = torch.device("meta"), torch.device("cpu"), torch.ops.aten
 READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
@@ -54,9 +56,13 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self.usage, self.float64 = usage, float64
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # which would cost more than the operators
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operator.overloadpacket
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves(torch.Tensor, (args, *kwargs.values()))
         remote = {id(tensor.held): tensor for tensor in tensors if isinstance(tensor, Remote)}
         stays = kwargs["device"] == DEVICE if kwargs.get("device") else bool(remote)
         if not (remote or stays):
@@ -71,8 +77,8 @@ class _Operators(TorchDispatchMode):
 
         if kwargs.get("device"):
             kwargs["device"] = CPU
-        args, kwargs = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
-        result = operator(*args, **kwargs)
+        args, values = mapped(Remote, attrgetter("held"), (args, list(kwargs.values())))
+        result = operator(*args, **dict(zip(kwargs, values, strict=True)))
 
         def send(value):
             if value.dtype == torch.float64 and not self.float64:
@@ -85,7 +91,7 @@ class _Operators(TorchDispatchMode):
                     torch._functionalize_unsafe_set(sent, given)
             return sent
 
-        return tree_map_only(torch.Tensor, send, result) if stays else result
+        return mapped(torch.Tensor, send, result) if stays else result
 
 
 class _Uploads(TorchFunctionMode):

@@ -58,7 +58,9 @@ def test_they_are_judged_and_reported_without_any_attack(cli):
     assert np.abs(example.astype(float) - dataset(12)[4][0].double().numpy()).max() == found.distance
     assert result.summary["metrics"]["attacks"][NAME]["success"] == pytest.approx(2 / 11)
     opened = load_run("run")
-    assert opened.complete and opened.attacks == [NAME] and len(opened.gallery) == 2 and NAME in console_summary(opened)
+    assert opened.complete and opened.attacks == [NAME] and NAME in console_summary(opened)
+    broken = {record.index for record in result.records if record.closest()}
+    assert len(broken) == 2 and broken <= {exhibit.index for exhibit in opened.gallery}
     cli("report", "run")
     assert NAME in Path("report.html").read_text()
 
