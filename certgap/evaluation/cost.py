@@ -3,10 +3,8 @@
 import math
 
 import torch
-from torch import Tensor, nn
 
 from certgap.attacks import Attack
-from certgap.execution.profiling import at_least_two, run_hooked
 
 #: The multiply-adds of the forward passes of one piece of an attack, which is what a killed run loses. Chosen so that
 #: the slowest default attack on LeNet-5 takes about a minute on one core.
@@ -35,17 +33,3 @@ def piece_size(steps: int, step_work: int, judge_work: int, device: torch.device
     """The images in a piece, from the multiply-adds of one image's step and verdict."""
     factor = GPU_FACTOR if device.type == "cuda" else 1
     return max(int(factor * max(PIECE_WORK / (steps * step_work + judge_work), STEP_WORK / step_work)), 1)
-
-
-@torch.no_grad()
-def multiply_adds(network: nn.Module, image: Tensor) -> int:
-    """Those of one pass through the convolutions and linear layers, and at least one for each weight."""
-    pair, counts = at_least_two(image[None]), []
-
-    def count(layer: nn.Conv2d | nn.Linear, _: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            counts.append(output.numel() * layer.weight[0].numel())
-
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    run_hooked(network, pair, [layer.register_forward_hook(count) for layer in layers])
-    return max(sum(counts) // len(pair), sum(weight.numel() for weight in network.parameters()), image.numel())

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from certgap.certification import Certifier, Job, Smoothing
 from certgap.errors import InputError
-from certgap.evaluation.cost import multiply_adds
 from certgap.evaluation.gallery import write_gallery
 from certgap.evaluation.pipeline import Pipeline
 from certgap.evaluation.plan import CERTIFY
@@ -20,7 +19,7 @@ from certgap.evaluation.selection import Selection
 from certgap.evaluation.settings import Settings
 from certgap.evaluation.summary import summarise
 from certgap.execution.modes import frozen_copy, true_float32
-from certgap.execution.profiling import logits_of
+from certgap.execution.profiling import at_least_two, logits_of, measured
 from certgap.networks import Network
 from certgap.runs import probes
 from certgap.runs.folder import SUMMARY
@@ -55,7 +54,7 @@ class Setup:
         with true_float32(device):
             logits = probes.logits(self._network, sample)
             no_gradient = probes.why_no_gradient(self._network, sample) if self.attacks else None
-            work = multiply_adds(self._network, sample[0]) if self.attacks else 1
+            work = measured(self._network, at_least_two(sample[:1]))[0].multiply_adds if self.attacks else 1
         judging = int(settings.judge_samples), int(settings.seed), no_gradient, guarantee.norm, radii
         self.pipeline = Pipeline(model, *judging, finder=finder, multiply_adds=work)
         #: The relative cost of each kind of step, from which the time left is told until that kind has been timed.

@@ -99,9 +99,8 @@ def run_hooked(network: nn.Module, images: Tensor, hooks: list[RemovableHandle])
 
 
 @torch.no_grad()
-def profile(network: nn.Module, example: Tensor) -> Profile:
-    """Run a frozen network on a batch, refuse it unless it is a deterministic classifier, and measure it."""
-    example = at_least_two(example)
+def measured(network: nn.Module, example: Tensor) -> tuple[Profile, Tensor]:
+    """Run a frozen network on a batch of two or more images. Gives what that cost, and the logits."""
     sizes, kept, multiply_adds = [example.numel()], [example.numel()], []
 
     def measure(module: nn.Module, _: object, output: object) -> None:
@@ -112,21 +111,9 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
                 multiply_adds.append(output.numel() * module.weight[0].numel())
 
     watched = [m for m in network.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    with true_float32(example.device):  # TF32 rounds in another way for each size of batch
-        logits = run_hooked(network, example, [module.register_forward_hook(measure) for module in watched])
-        check_finite(logits.amax(1).isfinite().all())
-        if not agree(network(example.clone()), logits):
-            raise InputError("the network is random in eval mode: it gave different logits for the same images")
-        # Companions that pass the example's extremes move any statistic of the batch, its minimum and maximum too.
-        reach = example.abs().max() + 0.5
-        pairs = (torch.stack([image, image + shift * reach]) for image, shift in zip(example, (2, -3), strict=False))
-        if not agree(torch.stack([network(pair)[0] for pair in pairs]), logits[:2]):
-            raise InputError(
-                "the network's logits for an image depend on the rest of its batch, even in eval mode, "
-                "as under dynamic quantisation or a maximum over the batch"
-            )
+    logits = run_hooked(network, example, [module.register_forward_hook(measure) for module in watched])
     weights = sum(parameter.numel() for parameter in network.parameters())
-    return Profile(
+    cost = Profile(
         classes=logits.shape[1],
         multiply_adds=max(sum(multiply_adds) // len(example), weights, example[0].numel()),
         layers=len(multiply_adds),
@@ -138,6 +125,27 @@ def profile(network: nn.Module, example: Tensor) -> Profile:
             isinstance(m, nn.LayerNorm) or (isinstance(m, nn.Conv2d) and m.groups == m.in_channels > 1) for m in watched
         ),
     )
+    return cost, logits
+
+
+@torch.no_grad()
+def profile(network: nn.Module, example: Tensor) -> Profile:
+    """Measure a frozen network on a batch, and refuse it unless it is a deterministic classifier."""
+    example = at_least_two(example)
+    with true_float32(example.device):  # TF32 rounds in another way for each size of batch
+        cost, logits = measured(network, example)
+        check_finite(logits.amax(1).isfinite().all())
+        if not agree(network(example.clone()), logits):
+            raise InputError("the network is random in eval mode: it gave different logits for the same images")
+        # Companions that pass the example's extremes move any statistic of the batch, its minimum and maximum too.
+        reach = example.abs().max() + 0.5
+        pairs = (torch.stack([image, image + shift * reach]) for image, shift in zip(example, (2, -3), strict=False))
+        if not agree(torch.stack([network(pair)[0] for pair in pairs]), logits[:2]):
+            raise InputError(
+                "the network's logits for an image depend on the rest of its batch, even in eval mode, "
+                "as under dynamic quantisation or a maximum over the batch"
+            )
+    return cost
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from certgap import progress
+from certgap.attacks import CAAPlus
 from certgap.callbacks import CertifyAttackCallback
 from certgap.certification import NOTHING, BranchAndBound, Crown, Job
 from certgap.certification.base import ABSTAIN
@@ -25,7 +26,7 @@ from certgap.geometry import L2, LInf, room
 from certgap.lightning_modules import IBPModule
 from tests.certification.test_branch_and_bound import bracket, perceptron, proved, solved
 from tests.norms import L1
-from tests.oracles import outcome
+from tests.oracles import at_distances, attack_records, linear, outcome
 
 
 @pytest.fixture(autouse=True)
@@ -233,3 +234,14 @@ def test_a_run_takes_the_modules_norm_records_counterexamples_and_resumes(asked,
     (tmp_path / "run" / found.example).unlink()
     capsys.readouterr()
     assert run().records[1] == wrong and outcome("run") == whole and "1 of 2" in capsys.readouterr().err
+
+
+def test_a_network_that_squeezes_its_logits_is_bracketed_and_attacked_on_one_image():
+    class Squeezed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    network, (image, label) = Squeezed(*linear()), at_distances([0.4])
+    assert BranchAndBound(domains=10).certify(network, image).radius.item() == pytest.approx(0.4, rel=1e-3)
+    (found,) = attack_records(network, BranchAndBound(domains=10), image, label, CAAPlus(effort=0.2))
+    assert found.upper_bound == pytest.approx(0.4, rel=0.01)

@@ -16,6 +16,7 @@ from certgap.certification.smoothing.certifier import SmoothedModel
 from certgap.evaluation import cost
 from certgap.evaluation.pipeline import Pipeline
 from certgap.evaluation.records import Record
+from certgap.execution.profiling import profile
 from certgap.networks import Network
 from certgap.reporting import load_run
 from tests import killing
@@ -121,7 +122,7 @@ def test_a_folder_without_the_optional_fields_takes_another_attack():
 
 def test_the_rule_cuts_a_long_attack_on_a_cpu_and_nothing_that_is_quick():
     images, network = torch.rand(28, 1, 28, 28), Network("lenet5")
-    work = cost.multiply_adds(network, images[0])
+    work = profile(network, images[:2]).multiply_adds
     assert work == 117_600 + 240_000 + 48_000 + 10_080 + 840
     records = [Record(index, 0, 0, 0.1) for index in range(28)]
 

@@ -19,7 +19,7 @@ from certgap.certification.victim import Victim
 from certgap.errors import InputError
 from certgap.execution.hardware import has_float64, is_accelerator
 from certgap.execution.modes import frozen_copy, true_float32
-from certgap.execution.profiling import check_finite, profile
+from certgap.execution.profiling import check_finite, logits_of, profile
 from certgap.geometry import Norm, as_norm
 from certgap.logits import against_rival
 
@@ -125,7 +125,7 @@ class BoundedModel(CertifiedModel):
         return torch.cat(list(map(work, *parts))).cpu()
 
     def _logits(self, points: Tensor) -> Tensor:
-        logits = self.exact(points.clone())
+        logits = logits_of(self.exact, points)
         check_finite(logits.isfinite().all())
         return logits
 

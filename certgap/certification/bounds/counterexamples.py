@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from certgap import progress
 from certgap.certification.victim import NOTHING
+from certgap.execution.profiling import logits_of
 from certgap.geometry import Norm, dots, each, inside_box, unit
 from certgap.logits import against_rival, pick
 
@@ -31,7 +32,7 @@ class Counterexamples:
 
     def attack(self, start: float, limit: float, steps: int) -> None:
         """Search toward the leading rivals, from the image. `start` and `limit` are as for `descend`."""
-        logits = self.network(self.image.clone())[0].clone()
+        logits = logits_of(self.network, self.image)[0].clone()
         logits[self.label] = -math.inf
         targets = logits.topk(min(RIVALS, len(logits) - 1)).indices
         points = self.image.expand(len(targets), *self.image.shape[1:])
@@ -64,10 +65,10 @@ class Counterexamples:
                 noise = torch.randn(points.shape, generator=self._generator, device=points.device)
                 seen = points + noise * each(radii * (jitter * share / self.norm.diameter(self.image.numel())), points)
             with torch.enable_grad():
-                logits = self.network((seen := seen.detach().requires_grad_()).clone())
+                logits = logits_of(self.network, seen := seen.detach().requires_grad_())
                 lead = (pick(logits, targets) - pick(logits, labels)).sum()
                 (gradient,) = torch.autograd.grad(lead + 0 * seen.sum(), seen)  # zero if the network detaches its input
-            logits = self.network(points.clone()) if jitter and share else logits.detach()
+            logits = logits_of(self.network, points) if jitter and share else logits.detach()
             slack = self.rounding + 1e-5 * logits.abs().amax(1)
             lengths = self.norm.measure(points - images)
             closer = (against_rival(logits, labels) < -slack) & (lengths < distances)
@@ -87,5 +88,5 @@ class Counterexamples:
         least, row = distances.min(0)
         if least < self.distance:
             self.point = points[row][None]
-            self.rival = int(self.network(self.point.clone()).argmax())
+            self.rival = int(logits_of(self.network, self.point).argmax())
             self.distance = float(self.norm.measure(self.point.cpu().double() - self.image.cpu().double()))

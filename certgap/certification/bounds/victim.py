@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from certgap.certification.base import Certificates
 from certgap.certification.victim import Estimator, Observation, Victim
+from certgap.execution.profiling import logits_of
 from certgap.geometry import dots
 from certgap.logits import against_rival, pick
 
@@ -37,7 +38,7 @@ class ExactVictim(Victim):
 
     def observe(self, points: Tensor, rows: Tensor, draws: int, estimator: Estimator = "softmax") -> Observation:
         self.charge(rows, 1)
-        logits = torch.cat([self.model.network(part.clone()) for part in points.split(self.model.chunk)])
+        logits = torch.cat([logits_of(self.model.network, part) for part in points.split(self.model.chunk)])
         self.note(logits)
         return _ExactObservation(self, points, logits)
 
