@@ -47,6 +47,7 @@ def _dispatch(arguments: list[str]) -> None:
         demo(options.output_dir)
     else:
         from certgap.reporting import export, load_run, write_report
+        from certgap.reporting.export import WARNINGS
 
         if lone := [group[0] for group in options.name if len(group) < 2]:
             raise InputError(f"--name {lone[0]} must be followed by its runs")
@@ -54,7 +55,8 @@ def _dispatch(arguments: list[str]) -> None:
         runs += [load_run(path, name) for name, *paths in options.name for path in paths]
         print(f"Report: {write_report(runs, options.output)}")
         if options.export:
-            print(f"Tables, figures and logs: {export(runs, options.export)}")
+            print(f"Tables, figures and logs: {(folder := export(runs, options.export))}")
+            print((folder / WARNINGS).read_text("utf-8"), end="", file=sys.stderr)
 
 
 @contextmanager

@@ -21,6 +21,8 @@ from certgap.runs.folder import local_path, write_whole
 
 #: The most bytes of a name that go into its folder's.
 FOLDER_BYTES = 200
+#: The page's alarms and notices, which no table shows. It is empty if there are none.
+WARNINGS = "warnings.txt"
 _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -50,6 +52,8 @@ def export(runs: Sequence[Run], folder: str | Path) -> Path:
             f"{unfinished[0]} is incomplete, and an exported table would not show it: finish the run first"
         )
     files = {"records.csv": _data(_records(study)), "study-values.csv": _data(study_tables.values(study))}
+    alerts = [f"{run.name}: {alert}" for run in study.runs for alert in run.alerts]
+    files[WARNINGS] = "".join(f"{line}\n" for line in alerts + study.notices).encode(errors="replace")
     files |= _files([sections.overview(study)])
     compared = sections.comparison(study)
     for norm, part in compared.items():

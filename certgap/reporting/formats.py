@@ -36,7 +36,15 @@ def upper_bound(value: float) -> str:
 
 
 def percent(share: float, places: int = 1) -> str:
-    return f"{100 * _decimal(share):.{places}f}%"
+    """With more places where those would round some to none, or most to all."""
+    while 0 < float(exact := 100 * _decimal(share)) < 100 and round(exact, places) in (0, 100):
+        places += 1
+    return f"{exact:.{places}f}%"
+
+
+def in_percent(share: float) -> str:
+    """The same without its sign, for the ends of an interval."""
+    return percent(share)[:-1]
 
 
 def percents_of_whole(counts: Sequence[int]) -> list[str]:

@@ -16,7 +16,7 @@ from certgap.reporting.merging import merged
 from certgap.reporting.runs import Run
 
 #: The facts in which the rows of an envelope may differ: σ, and those that no certificate's meaning depends on.
-FREE_IN_ENVELOPE = ("σ", "name", "attacks", "_attacks", "radii", "_radii", "_code")
+FREE_IN_ENVELOPE = ("σ", "attacks", "_attacks", "radii", "_radii", "_code")
 _Item = TypeVar("_Item")
 
 
@@ -165,13 +165,15 @@ def _names(told: list[Facts], groups: list[list[Run]]) -> list[str]:
 def _envelopes(rows: list[Row], told: list[Facts]) -> list[Envelope]:
     def fixed(row: Row) -> Hashable:
         free = (*FREE_IN_ENVELOPE, *training_facts(row.first))  # published recipes change their settings with σ
-        return frozenset(item for item in row.facts.items() if item[0] not in free)
+        # Where the method is not recorded, only the paths or a name can tell that it is the same.
+        path = None if {"method", "name"} & row.facts.keys() else layout(row.first)
+        return path, frozenset(item for item in row.facts.items() if item[0] not in free)
 
     def fit(family: list[Row]) -> bool:
         return _unique([row.facts["σ"] for row in family])
 
     alike = grouped((row for row in rows if "σ" in row.facts), fixed)
-    keys = (lambda row: row.first.label, lambda row: layout(row.first))
+    keys = (lambda row: layout(row.first),)
     families = [part for group in alike for part in _split(group, fit, keys) if len(part) > 1]
     said, titles = {row.name: facts for row, facts in zip(rows, told, strict=True)}, []
     for family in families:

@@ -73,8 +73,8 @@ def certified_table(study: Study) -> Table:
         best = (show(envelope.certified(at), percent) for at in radii.values())
         rows.append([envelope.name, *[""] * len(leading), *best])
         definitions["envelope"] = (
-            "the best of the rows that differ only by σ, chosen at each radius on these same images: no one model "
-            "need reach all of it"
+            "the best of one method's rows over σ, whatever settings change with it, chosen at each radius on these "
+            "same images: no one model need reach all of it"
         )
     note = _note(study, "The share of images that are certified with their label")
     return Table("study", "Certified accuracy", ["run", *leading, *radii], rows, note, definitions)

@@ -54,7 +54,7 @@ CERTIFICATES = {
 }
 ATTACKS = {
     "attacked": Column("images", whole, "the images that the attack took"),
-    "broken": Column("broken", whole, "the images on which the judge confirmed its example"),
+    "broken": Column("broken", whole, "the images with an example that the judge confirmed, within any asked radii"),
     "success": Column("success", percent, "the broken images, as a share of the attacked ones"),
     "proposed": Column("proposed", percent, "the share on which it proposed a point, confirmed or not"),
     "best": Column("best", percent, "the share on which its example is the closest; a tie splits the credit"),
@@ -98,7 +98,7 @@ def answer_table(run: Run) -> Table:
         counts = run.outcomes(at)
         intervals = (share_interval(count, len(run.records)) for count in counts)
         shares = zip(formats.percents_of_whole(counts), intervals, strict=True)
-        rows.append([name, *(with_interval(text, lambda v: tenths(100 * v), interval) for text, interval in shares)])
+        rows.append([name, *(with_interval(text, formats.in_percent, interval) for text, interval in shares)])
     definitions = {
         "proved safe": "classified correctly, and certified to stay so under every change within the radius",
         "broken": "misclassified as it is" + ", or after a confirmed change within the radius" * bool(run.attacks),
@@ -164,7 +164,8 @@ def attack_table(run: Run) -> Table:
     several = len(run.attacks) > 1
 
     def values(name: str, metrics: dict[str, Any]) -> dict[str, Any]:
-        found = metrics | {"broken": np.isfinite(distances[name]).sum()}
+        within = distances[name] <= max(run.scale.asked, default=math.inf)
+        found = metrics | {"broken": (np.isfinite(distances[name]) & within).sum()}
         if found["success"] is not None and found["r50_of_all"] is None:
             found["r50_of_all"] = math.inf
         absent = {"best": not several, "percent_c_below_ceiling": not run.columns.at_ceiling.any()}
@@ -193,7 +194,7 @@ def interval_table(run: Run) -> Table:
     for name, distances in run.columns.distances.items():
         found = np.isfinite(distance := distances[correct])
         success = show(measures.success(distance), percent)
-        success = with_interval(success, lambda v: tenths(100 * v), share_interval(found.sum(), len(found)))
+        success = with_interval(success, formats.in_percent, share_interval(found.sum(), len(found)))
         gaps = measures.gaps_in_percent(distance, radius)
         rows.append([name, success, median(distance, length), median(distance[found], length), median(gaps, tenths)])
     header = ["attack", *(ATTACKS[key].header for key in ("success", "r50_of_all", "r50", "percent_c"))]

@@ -15,7 +15,7 @@ from certgap.evaluation.records import Record
 from certgap.evaluation.run import Settings, evaluate
 from certgap.evaluation.tested import Tested
 from certgap.networks import Network
-from certgap.reporting import load_run, study_tables
+from certgap.reporting import formats, load_run, study_tables
 from certgap.reporting.certification_log import format_log
 from certgap.reporting.fragile import fragile_images
 from certgap.reporting.study import Study
@@ -231,3 +231,14 @@ def test_the_flat_records_hold_only_confirmed_distances(cli):
     for row, record in zip(read_csv("out/records.csv"), records, strict=True):
         distance = str(found[1].distance) if (found := record.closest()) else ""
         assert (float(row["radius"]), row["a.distance"], row["distance"]) == (record.radius, distance, distance)
+
+
+def test_a_share_near_an_end_does_not_read_as_that_end():
+    shares = (0, 0.00037, 0.5, 0.9996, 1)
+    assert list(map(formats.percent, shares)) == ["0.0%", "0.04%", "50.0%", "99.96%", "100.0%"]
+
+
+def test_an_export_carries_the_notices_of_its_page(cli):
+    paths = [write(f"on{count}", synthetic.records(range(count), attacks={}), attacks="") for count in (5, 6)]
+    cli("report", *paths, "--export", "out")
+    assert "different images" in Path("out/warnings.txt").read_text()
