@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ import common
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Subset
 
 from certgap.attacks import PGD
 from certgap.certification import Smoothing
@@ -26,10 +26,10 @@ from certgap.execution.layers import channels_last
 from certgap.lightning_modules import DenoiserModule
 from certgap.networks import Denoised, DiffusionDenoiser, Network
 
-#: The training images for the ViT's last layer, further ones to score it, and its L2 penalty, which was not tuned.
-FITTED, HELD_OUT, DECAY = 3000, 200, 0.03
+#: A quarter of an epoch.
+VIT_STEPS = 400
 #: A draw costs a core a sixth of a second, so there are few. More would certify more, and find closer examples.
-CAP, ATTACK = 128, PGD(steps=12, draws=16, step_size=0.2)
+CAP, ATTACK = 400, PGD(steps=12, draws=16, step_size=0.2)
 
 
 @contextmanager
@@ -75,29 +75,28 @@ def mnist(root: Path, out: Path) -> None:
 
 
 def vit(**source: Any) -> Network:
-    return Network("hf/facebook/dinov2-small", classes=10, resize=112, **source)
+    return Network(
+        "timm/vit_small_patch16_224.augreg_in21k_ft_in1k", 10, mean=[0.5], std=[0.5], size=96, resize=96, **source
+    )
 
 
 def clean_vit(root: Path) -> Network:
-    """A pretrained ViT, whose last layer is fitted to a few clean training images."""
-    network, images = vit(pretrained=True).eval(), ImageFolderDataModule(root, augmentation="none").split("train")
-    head, features, labels = network.get_submodule("body.model.classifier"), [], []
-    chosen = Subset(images, torch.randperm(len(images))[: FITTED + HELD_OUT].tolist())
-    with torch.no_grad(), head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
-        for batch, classes in DataLoader(chosen, 16):
-            network(batch)
-            labels.append(classes)
-    x, y = torch.cat(features), torch.cat(labels)
-    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=100, line_search_fn="strong_wolfe")
-
-    def loss() -> torch.Tensor:
+    """A pretrained ViT, tuned on training images without noise. Every other batch has a lower resolution."""
+    network, data = vit(pretrained=True), ImageFolderDataModule(root, batch_size=32)
+    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-4, VIT_STEPS, pct_start=0.1, cycle_momentum=False)
+    nn.init.zeros_(network.get_parameter("body.head.weight"))
+    for step, (images, labels) in enumerate(islice(data.train_dataloader(), VIT_STEPS)):
+        if step % 2:
+            images = F.interpolate(images, int(torch.randint(14, 28, ())), mode="bilinear", antialias=True)
         optimizer.zero_grad()
-        value = F.cross_entropy(head(x[:FITTED]), y[:FITTED]) + DECAY * head.weight.square().sum()
-        value.backward()
-        return value
-
-    optimizer.step(loss)
-    print(f"accuracy on held-out training images: {(head(x[FITTED:]).argmax(1) == y[FITTED:]).float().mean():.1%}")
+        F.cross_entropy(network(images), labels).backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+    with torch.no_grad():
+        correct = torch.cat([network.eval()(images).argmax(1) == labels for images, labels in data.val_dataloader()])
+    print(f"accuracy on held-out training images: {correct.float().mean():.1%}")
     return network
 
 

@@ -222,6 +222,12 @@ def room(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
     return torch.maximum(-images, -reach).clamp_max(0), torch.minimum(1 - images, reach).clamp_min(0)
 
 
+def box(images: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+    """The centre and the half-width of each image's `room`."""
+    down, up = room(images, radii)
+    return images + (up + down) / 2, (up - down) / 2
+
+
 def inside_box(directions: Tensor, points: Tensor) -> Tensor:
     """Directions without the parts that would only push a pixel against the box."""
     return directions * ~(((points <= 0) & (directions < 0)) | ((points >= 1) & (directions > 0)))

@@ -5,7 +5,10 @@ from certgap.lightning_modules.consistency import ConsistencyModule
 from certgap.lightning_modules.denoiser import DenoiserModule
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
 from certgap.lightning_modules.ibp import IBPModule
+from certgap.lightning_modules.lipschitz import LipschitzModule
 from certgap.lightning_modules.macer import MACERModule
+from certgap.lightning_modules.mtl_ibp import MTLIBPModule
+from certgap.lightning_modules.sabr import SABRModule
 from certgap.lightning_modules.smoothadv import SmoothAdvModule
 
 __all__ = [
@@ -14,6 +17,9 @@ __all__ = [
     "DenoiserModule",
     "GaussianNoiseModule",
     "IBPModule",
+    "LipschitzModule",
     "MACERModule",
+    "MTLIBPModule",
+    "SABRModule",
     "SmoothAdvModule",
 ]

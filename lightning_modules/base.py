@@ -203,6 +203,11 @@ class CertifiedModule(CheckpointedModule, ABC):
         super().on_save_checkpoint(checkpoint)
 
 
+def check_ramp(start: float, end: float) -> None:
+    if not 0 <= start <= end <= 1:
+        raise InputError(f"ramp_start and ramp_end must be in order within [0, 1], not {start} and {end}")
+
+
 def ramp(progress: float, start: float, end: float) -> float:
     """0 until `start`, 1 from `end`, and a straight line between."""
     return 1.0 if progress >= end else 0.0 if progress <= start else (progress - start) / (end - start)

@@ -6,15 +6,15 @@ PGD finds the x′ within ε of x with the largest `−log mean softmax_y f(x′
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from certgap.errors import MAX_STEPS, check_count, check_fraction, check_positive
 from certgap.execution.modes import eval_mode
-from certgap.geometry import project, unit
+from certgap.geometry import L2
 from certgap.lightning_modules.base import ramp
 from certgap.lightning_modules.gaussian import GaussianNoiseModule
+from certgap.lightning_modules.pgd import pgd
 from certgap.logits import log_mean_softmax
 
 
@@ -61,11 +61,9 @@ class SmoothAdvModule(GaussianNoiseModule):
 
     def attack(self, images: Tensor, labels: Tensor, noise: Tensor, epsilon: float) -> Tensor:
         """Points in the box, within `epsilon` of the images, at which the label's mean softmax is low."""
-        points = images
-        with eval_mode(self.network), torch.enable_grad():
-            for _ in range(self.steps):
-                points = points.detach().requires_grad_()
-                loss = F.nll_loss(log_mean_softmax(self.logits(points + noise)), labels, reduction="sum")
-                (gradient,) = torch.autograd.grad(loss, points)
-                points = project(points.detach() + 2 * epsilon / self.steps * unit(gradient), images, epsilon)
-        return points
+
+        def loss(points: Tensor) -> Tensor:
+            return F.nll_loss(log_mean_softmax(self.logits(points + noise)), labels, reduction="sum")
+
+        with eval_mode(self.network):
+            return pgd(loss, images, images, epsilon, L2(), self.steps, 2 / self.steps)

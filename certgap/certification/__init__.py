@@ -3,6 +3,7 @@
 from certgap.certification.base import Certificates, CertifiedModel, Certifier, Guarantee, Job, check_images
 from certgap.certification.bounds.branch_and_bound import BranchAndBound
 from certgap.certification.bounds.certifiers import Crown, IntervalBounds
+from certgap.certification.lipschitz import Lipschitz
 from certgap.certification.smoothing.certifier import Smoothing
 from certgap.certification.smoothing.classifier import SmoothedClassifier
 from certgap.certification.victim import NOTHING, Observation, Victim
@@ -17,6 +18,7 @@ __all__ = [
     "Guarantee",
     "IntervalBounds",
     "Job",
+    "Lipschitz",
     "Observation",
     "SmoothedClassifier",
     "Smoothing",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
+from certgap.networks.lipschitz_layers import freeze
 from certgap.networks.outputs import return_logits
 
 
@@ -24,6 +25,7 @@ def frozen_copy(
         copied = copy.deepcopy(network, derived)
         copied = (copied.to(device) if device else copied).to(dtype)  # in this order, since MPS has no float64
         return_logits(copied)
+        freeze(copied)
         return nn.Module.requires_grad_(copied.eval(), False)  # TorchScript hides the method
     except (RuntimeError, TypeError) as error:
         raise InputError(

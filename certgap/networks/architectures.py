@@ -1,8 +1,13 @@
-"""The small networks of the certification literature, with the parameter names of their published checkpoints."""
+"""The small networks of the certification literature, with the parameter names of any published checkpoints."""
 
+import math
 from collections import OrderedDict
+from itertools import pairwise
 
 from torch import nn
+
+from certgap.errors import InputError
+from certgap.networks.lipschitz_layers import AOLConv2d, AOLLinear, FirstValues, MaxMin, OrthogonalLinear
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:
@@ -40,6 +45,61 @@ def ibp_small(classes: int = 10, channels: int = 1) -> nn.Sequential:
         *(nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, classes)),
     )
+
+
+def cnn7(classes: int = 10, channels: int = 3, size: int | tuple[int, int] = 32, width: int = 64) -> nn.Sequential:
+    """The network of certified training (Shi et al., https://arxiv.org/abs/2103.17268), with batch norm throughout.
+
+    Its 3×3 convolutions have 1, 1, 2 (at stride 2), 2 and 2 times `width` channels, and its hidden layer 8 times.
+    """
+    layers: list[nn.Module] = []
+    for outputs, stride in ((width, 1), (width, 1), (2 * width, 2), (2 * width, 1), (2 * width, 1)):
+        layers += [nn.Conv2d(channels, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
+        channels = outputs
+    pixels = math.prod(math.ceil(side / 2) for side in ((size, size) if isinstance(size, int) else size))
+    hidden = nn.Linear(channels * pixels, 8 * width), nn.BatchNorm1d(8 * width), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), *hidden, nn.Linear(8 * width, classes))
+
+
+def cnn4(classes: int = 10, channels: int = 3, size: int = 32, width: int = 32) -> nn.Sequential:
+    """`cnn7` for a CPU: two 4×4 convolutions of stride 2, of 1 and 2 times `width` channels, and its hidden layer."""
+    return nn.Sequential(
+        *(nn.Conv2d(channels, width, 4, 2, 1), nn.BatchNorm2d(width), nn.ReLU()),
+        *(nn.Conv2d(width, 2 * width, 4, 2, 1), nn.BatchNorm2d(2 * width), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(2 * width * (size // 4) ** 2, 8 * width), nn.BatchNorm1d(8 * width), nn.ReLU()),
+        nn.Linear(8 * width, classes),
+    )
+
+
+def orthogonal_mlp(classes: int = 10, channels: int = 1, size: int = 28, width: int = 512) -> nn.Sequential:
+    """Four orthogonal layers, each before MaxMin, and a plain last layer."""
+    _check_multiple("width", width, 2)
+    sizes = pairwise([channels * size**2, *[width] * 4])
+    hidden = (layer for pair in sizes for layer in (OrthogonalLinear(*pair), MaxMin()))
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, classes))
+
+
+def aol(classes: int = 10, channels: int = 3, size: int = 32, width: int = 192) -> nn.Sequential:
+    """Prach and Lampert's small network on 4×4 patches (https://arxiv.org/abs/2208.03160). It is 1-Lipschitz.
+
+    Fourteen convolutions have `width` channels, of which a twelfth go on to fourteen linear layers.
+    """
+    _check_multiple("size", size, 4)
+    _check_multiple("width", width, 24)
+    if (units := width // 12 * (size // 4) ** 2) < classes:
+        raise InputError(f"aol of width {width} has {units} outputs at size {size}, too few for {classes} classes")
+    return nn.Sequential(
+        *(nn.PixelUnshuffle(4), AOLConv2d(16 * channels, width, 1), MaxMin()),
+        *(layer for _ in range(12) for layer in (AOLConv2d(width, width, 3, padding=1), MaxMin())),
+        *(AOLConv2d(width, width, 1), nn.Flatten(), FirstValues(units)),
+        *(layer for _ in range(13) for layer in (AOLLinear(units, units), MaxMin())),
+        *(AOLLinear(units, units), FirstValues(classes)),
+    )
+
+
+def _check_multiple(name: str, value: int, factor: int) -> None:
+    if value % factor:
+        raise InputError(f"this architecture's {name} must be a multiple of {factor}, not {value}")
 
 
 def cifar_resnet(depth: int, classes: int = 10, channels: int = 3) -> nn.Sequential:

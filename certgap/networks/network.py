@@ -18,6 +18,7 @@ class Network(nn.Sequential):
 
     Args:
         name: `lenet5`, `lenet`, `ibp_small`, `cifar_resnet20`, `cifar_resnet110`, `resnet18_fine_stem`,
+            `cnn4`, `cnn7`, `orthogonal_mlp`, `aol`,
             `timm/NAME`, `torchvision/NAME`, `hf/NAME` or `hf/FOLDER` for Hugging Face's, or `onnx` for a file.
         classes: The number of classes; by default, the architecture's usual one.
         channels: The channels of the images. One channel is repeated for an architecture that reads three.
@@ -27,9 +28,11 @@ class Network(nn.Sequential):
         weights: A state dict, a safetensors file, a training checkpoint that holds a state dict, or an ONNX file.
         preset: The code base and data set of `weights`, such as `cohen-cifar10`.
         size: The side of the images, for an architecture that is built for one size, such as a vision transformer.
-            By default that of the pretrained weights or of a torchvision ViT's `weights`, or else the usual one.
+            By default that of the pretrained weights or of a torchvision ViT's `weights`, or else the usual one,
+            which for ours is 28 with one channel and 32 with more.
         resize: Scale the images to this side, bicubically, inside the network. Noise and radii stay on the originals.
         definition: The architecture of an ONNX or Hugging Face network, as a checkpoint stores it.
+        width: The channels or units of the first layer of `cnn4`, `cnn7`, `orthogonal_mlp` or `aol`.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Network(nn.Sequential):
         size: int | None = None,
         resize: int | None = None,
         definition: str | None = None,
+        width: int | None = None,
     ) -> None:
         super().__init__()
         if preset is not None:
@@ -55,7 +59,7 @@ class Network(nn.Sequential):
             raise InputError("give either `pretrained` or `weights`, not both")
         if classes is not None:
             check_count("classes", classes, 1_000_000, least=2)
-        for setting, side in (("size", size), ("resize", resize)):
+        for setting, side in (("size", size), ("resize", resize), ("width", width)):
             if side is not None:
                 check_count(setting, side, 4096)
         convention = PRESETS[preset] if preset else Preset()
@@ -66,7 +70,9 @@ class Network(nn.Sequential):
         else:
             file = None if weights is None else Weights.read(weights, convention)
             size = size or (zoo.size_of(file.state) if file else None)
-            built = zoo.build(name, classes, channels, pretrained, size, definition)
+            built = zoo.build(name, classes, channels, pretrained, size, width, definition)
+        if width != built.width:
+            raise InputError(f"{name} has no `width` to set")
         if classes not in (None, built.classes):
             raise InputError(f"the network has {built.classes} classes, not {classes}")
         if channels not in (None, 1, built.channels):
@@ -94,7 +100,7 @@ class Network(nn.Sequential):
         #: Arguments that rebuild this network, without its weights.
         self.spec: dict[str, Any] = {"name": name, "classes": built.classes, "channels": channels}
         self.spec |= {"mean": mean, "std": std}
-        optional = {"size": built.size, "resize": resize, "definition": built.definition}
+        optional = {"size": built.size, "resize": resize, "width": width, "definition": built.definition}
         self.spec |= {key: value for key, value in optional.items() if value}
 
 

@@ -23,6 +23,13 @@ _OURS: dict[str, tuple[Callable[[int, int], nn.Module], int, int]] = {
     "cifar_resnet110": (partial(architectures.cifar_resnet, 110), 10, 3),
     "resnet18_fine_stem": (architectures.resnet18_fine_stem, 1000, 3),
 }
+#: Those that are built for a size and a width, and their usual channels.
+_SCALABLE: dict[str, tuple[Callable[..., nn.Module], int]] = {
+    "cnn4": (architectures.cnn4, 1),
+    "cnn7": (architectures.cnn7, 3),
+    "orthogonal_mlp": (architectures.orthogonal_mlp, 1),
+    "aol": (architectures.aol, 3),
+}
 
 
 def size_of(state: Mapping[str, Tensor]) -> int | None:
@@ -33,16 +40,28 @@ def size_of(state: Mapping[str, Tensor]) -> int | None:
 
 
 def build(
-    name: str, classes: int | None, channels: int | None, pretrained: bool, size: int | None, definition: str | None
+    name: str,
+    classes: int | None,
+    channels: int | None,
+    pretrained: bool,
+    size: int | None,
+    width: int | None,
+    definition: str | None,
 ) -> Architecture:
     """One of ours, `timm/NAME`, `torchvision/NAME` or `hf/NAME`. Any other bare name is timm's, else torchvision's."""
     if name.startswith("hf/"):
         with needs_extra("huggingface"):
             from certgap.networks import hugging_face
         return hugging_face.build(name.removeprefix("hf/"), classes, pretrained, size, definition)
+    if pretrained and name in _OURS | _SCALABLE:
+        raise InputError(f"{name} has no pretrained weights: train it, or name a file with `weights`")
+    if name in _SCALABLE:
+        scalable, usual_channels = _SCALABLE[name]
+        classes, channels = classes or 10, channels or usual_channels
+        size = size or (28 if channels == 1 else 32)
+        body = scalable(classes, channels, size, **({"width": width} if width else {}))
+        return Architecture(body, classes, channels, size=size, width=width)
     if name in _OURS:
-        if pretrained:
-            raise InputError(f"{name} has no pretrained weights: train it, or name a file with `weights`")
         if size:
             raise _takes_no_size(name)
         builder, usual_classes, usual_channels = _OURS[name]
@@ -58,7 +77,7 @@ def build(
         return _from_timm(model, classes, pretrained, size)
     if library in ("", "torchvision") and model in classifiers:
         return _from_torchvision(model, classes, pretrained, size)
-    known = [*_OURS, *(f"timm/{n}" for n in timm.list_models()), *(f"torchvision/{n}" for n in classifiers)]
+    known = [*_OURS, *_SCALABLE, *(f"timm/{n}" for n in timm.list_models()), *(f"torchvision/{n}" for n in classifiers)]
     close = get_close_matches(name, known) or get_close_matches(f"timm/{model}", known, cutoff=0.8) or _OURS
     raise InputError(f"unknown model name {name!r}; try {', '.join(close)}")
 
@@ -75,7 +94,7 @@ def from_onnx(path: str | Path | None, definition: str | None, channels: int | N
 
 
 def _takes_no_size(name: str) -> InputError:
-    return InputError(f"{name} is not built for a `size`: that is for vision transformers and their weights")
+    return InputError(f"{name} is not built for a `size`: that is for vision transformers, and {', '.join(_SCALABLE)}")
 
 
 def _from_timm(name: str, classes: int | None, pretrained: bool, size: int | None) -> Architecture:

@@ -13,6 +13,7 @@ from certgap.certification.bounds.graph import pooling_as_relus
 from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.operations import Conv, MaxPool, Sigmoid, Slide
 from certgap.certification.bounds.tracing import check, trace
+from certgap.networks import MaxMin
 from tests.certification.test_bounds import NORMS, assert_sound, saturated
 
 SIDE = 8
@@ -65,6 +66,8 @@ STEPS = [
     lambda n, x, y: n.pixels @ x / 4 + (y @ n.pixels[0, 0])[..., None] / 4,
     lambda n, x, y: n.dense(x.reshape(len(x), -1)).view(-1, 3, 1, 1).tanh() + y,
     lambda n, x, y: F.pixel_shuffle(F.pixel_unshuffle(x, 2).flip(1), 2) + n.conv(y[:, 1:2].repeat(1, 3, 1, 1)),
+    lambda n, x, y: torch.max(n.conv(x), y) - torch.minimum(n.channels, x).abs(),
+    lambda n, x, y: MaxMin()(n.conv(x).transpose(1, 2)).transpose(1, 2) + y.unflatten(3, (4, 2)).sort()[0].flatten(3),
 ]
 ENDS = [
     lambda n, x: n.dense(x.permute(0, 2, 3, 1).flatten(1)),

@@ -17,7 +17,16 @@ from certgap.execution.half import Unfit, in_half
 from certgap.execution.inference import speed_up
 from certgap.execution.layers import channels_last
 from certgap.execution.modes import frozen_copy, true_float32
-from certgap.lightning_modules import ConsistencyModule, GaussianNoiseModule, IBPModule, MACERModule, SmoothAdvModule
+from certgap.lightning_modules import (
+    ConsistencyModule,
+    GaussianNoiseModule,
+    IBPModule,
+    LipschitzModule,
+    MACERModule,
+    MTLIBPModule,
+    SABRModule,
+    SmoothAdvModule,
+)
 from certgap.networks import Network, lenet5
 from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS, DISTANCES
@@ -214,6 +223,9 @@ METHODS = {
     "consistency": lambda network, **k: ConsistencyModule(network, 0.5, **k),
     "smoothadv": lambda network, **k: SmoothAdvModule(network, 0.5, steps=2, copies=2, **k),
     "ibp": lambda network, **k: IBPModule(network, 0.1, **k),
+    "mtl_ibp": lambda network, **k: MTLIBPModule(network, 0.01, **k),
+    "sabr": lambda network, **k: SABRModule(network, 0.01, **k),
+    "lipschitz": lambda network, **k: LipschitzModule(network, 0.1, **k),
 }
 
 
@@ -224,6 +236,7 @@ def test_each_loss_and_its_gradient_are_the_cpus(method, device):
     for where in (torch.device("cpu"), device):
         module = METHODS[method](*on(where, network))
         module.noise = lambda like, copies: noise[:copies].to(like.device)
+        module.start = lambda like, radius: like
         with true_float32(where):
             loss = module.losses(*on(where, images, labels))["loss"]
             gradients = torch.autograd.grad(loss, list(module.parameters()))

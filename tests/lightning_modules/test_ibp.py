@@ -33,7 +33,7 @@ class Skipping(nn.Module):
         return self.head(torch.tanh(y).view(len(x), -1))
 
     def worst_logits(self, x, labels, epsilon, norm):
-        """Gowal et al.'s formulas, with lower and upper ends."""
+        """Gowal et al.'s formulas, with lower and upper ends, and the statistics of the clean batch."""
 
         def through(product, weight, low, high):
             rising, falling = weight.clamp_min(0), weight.clamp_max(0)
@@ -46,9 +46,11 @@ class Skipping(nn.Module):
             box = (((x + side * epsilon).clamp(0, 1) - 0.13) / 0.31 for side in (-1, 1))
             ends = (end + self.first.bias.view(-1, 1, 1) for end in through(F.conv2d, self.first.weight, *box))
         low, high = map(F.relu, ends)
-        statistics = self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias
+        clean = self.second(F.relu(self.first((x - 0.13) / 0.31)))
+        variance, mean = torch.var_mean(clean, (0, 2, 3), correction=0, keepdim=True)
         ends = through(lambda x, weight: F.conv2d(x, weight, padding=1), self.second.weight, low, high)
-        a, b = (F.batch_norm(end, *statistics) for end in ends)
+        scale, shift = (values.view(-1, 1, 1) for values in self.norm.parameters())
+        a, b = ((end - mean) / (variance + 1e-5).sqrt() * scale + shift for end in ends)
         low, high = (a.minimum(b) + low).tanh().flatten(1), (a.maximum(b) + high).tanh().flatten(1)
         rows = self.head.weight - self.head.weight[labels, None]
         worst = through(lambda x, weight: (weight @ x[..., None])[..., 0], rows, low, high)[1]

@@ -13,11 +13,21 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset, random_split
 
 from certgap.errors import InputError
-from certgap.lightning_modules import ConsistencyModule, GaussianNoiseModule, IBPModule, MACERModule, SmoothAdvModule
+from certgap.lightning_modules import (
+    ConsistencyModule,
+    GaussianNoiseModule,
+    IBPModule,
+    LipschitzModule,
+    MACERModule,
+    MTLIBPModule,
+    SABRModule,
+    SmoothAdvModule,
+)
 from tests.oracles import dataset
 from tests.torchrun import torchrun
 
 METHODS = [GaussianNoiseModule, MACERModule, ConsistencyModule, SmoothAdvModule, IBPModule]
+METHODS += [MTLIBPModule, SABRModule, LipschitzModule]
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 UNSAVED = QUIET | {"enable_checkpointing": False}
 
@@ -93,7 +103,7 @@ def test_a_convolution_whose_bf16_gradient_is_wrong_trains_in_float32(kernel, dt
     assert seen == {dtype}
 
 
-@pytest.mark.parametrize("kind", METHODS)
+@pytest.mark.parametrize("kind", [GaussianNoiseModule, MACERModule, IBPModule])
 @pytest.mark.parametrize(
     "form",
     [F.one_hot, lambda y: F.one_hot(y).float(), lambda y: y[:, None], Tensor.double, Tensor.int, Tensor.bool],

@@ -66,7 +66,7 @@ class _BranchingModel(BoundedModel):
         self.domains, self.tolerance = domains, tolerance
         self.group_size = max(min(self.group_size, GROUP_DOMAINS // domains), 1)
         image = job.sample[:1].to(self.prover).double()
-        self.relus = pooling_as_relus(self.graphs[torch.float64], image)
+        self.relus = pooling_as_relus(self.graph, image)
         self.splits = not any(isinstance(node.operation, Sigmoid) for node in self.relus.nodes)
         self.lipschitz = self.relus.lipschitz(image) if self.splits and norm.order == 2 else None
 

@@ -7,19 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from certgap import progress
-from certgap.certification.base import ABSTAIN, Certificates, CertifiedModel, Certifier, Guarantee, Job
+from certgap.certification.base import CertifiedModel, Certifier, Guarantee, Job
 from certgap.certification.bounds.crown import crown_margins
+from certgap.certification.bounds.deterministic import DeterministicModel
 from certgap.certification.bounds.graph import Graph
 from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.radius_search import TOLERANCE, MarginAt, among, by_grid, by_regula_falsi
-from certgap.certification.bounds.tracing import check, trace
-from certgap.certification.bounds.victim import ExactVictim
-from certgap.certification.victim import Victim
 from certgap.errors import InputError
-from certgap.execution.hardware import has_float64, is_accelerator
-from certgap.execution.modes import frozen_copy, true_float32
-from certgap.execution.profiling import check_finite, logits_of, profile
+from certgap.execution.hardware import is_accelerator
 from certgap.geometry import Norm, as_norm
 from certgap.logits import against_rival
 
@@ -65,72 +60,21 @@ class Crown(IntervalBounds):
         return BoundedModel(network, job, self.guarantee.norm, crown=True)
 
 
-class BoundedModel(CertifiedModel):
+class BoundedModel(DeterministicModel):
     """A network under bound propagation, with CROWN after the intervals if `crown` is set."""
 
     def __init__(self, network: nn.Module, job: Job, norm: Norm, crown: bool) -> None:
-        self.network, self.norm, self.crown, self.device = frozen_copy(network), norm, crown, job.sample.device
-        #: Where bounds are worked out. Attacks run on `device` in any case.
-        self.prover = self.device if has_float64(self.device) else torch.device("cpu")
-        self.exact = frozen_copy(network, torch.float64, self.prover)
-        sample = job.sample[:4].to(self.prover).double()
-        measured, graph = profile(self.network, job.sample[:4]), trace(self.exact, sample[:1])
-        check(graph, self.exact, sample)
-        self.graphs = {torch.float64: graph, torch.float32: graph.float()}
-        self.classes, self.rounding = measured.classes, self._rounding(job.sample[:4])
-        self.ceiling = norm.diameter(job.sample[0].numel())  # the whole box
-        self.asked = torch.tensor(job.radii, dtype=torch.float64, device=self.prover)
-        self.chunk = measured.chunk(self.prover)
+        super().__init__(network, job, norm, relus=True)
+        self.crown, self._few = crown, 0
+        self.graphs = {torch.float64: self.graph} | ({torch.float32: self.graph.float()} if crown else {})
+        self.group_size = min(self.chunk, 16 if crown else 128)
         if is_accelerator(self.prover):  # bounds keep several float64 values for each activation
             self.chunk = max(self.chunk // 16, 1)
             self.group_size = min(self.chunk, 128 if crown else 1024)
-            self._few = FEW_VALUES // (measured.activation_bytes // 4) ** 2
-        else:
-            self.group_size, self._few = min(self.chunk, 16 if crown else 128), 0
-        self.execution = {"precision": "float64"}
+            self._few = FEW_VALUES // (self.activation_bytes // 4) ** 2
 
-    @torch.no_grad()
-    def _rounding(self, sample: Tensor) -> float:
-        """Well above float32's error in a margin, which stays where the logits vanish: they sum larger terms."""
-        images = torch.cat([sample.cpu(), torch.rand(8, *sample.shape[1:], generator=torch.Generator().manual_seed(0))])
-        with true_float32(self.device):
-            rough = self.network(images.to(self.device, copy=True)).to(self.prover).double()
-        return 16 * float((rough - self.exact(images.to(self.prover).double())).nan_to_num(0).abs().max())
-
-    @torch.no_grad()
-    def certify(self, images: Tensor, seed: int) -> Certificates:
-        found = []
-        for number, points in enumerate(parts := images.to(self.prover).double().split(self.chunk)):
-            logits = self._logits(points)
-            margin = against_rival(logits, classes := logits.argmax(1))
-            with progress.part(number / len(parts), (number + 1) / len(parts)):
-                radius = (self._decide if len(self.asked) else self._search)(points, classes, margin)
-            found.append((classes.where((margin if len(self.asked) else radius) > 0, ABSTAIN), radius))
-        prediction, radius = (torch.cat(column).cpu() for column in zip(*found, strict=True))
-        return Certificates(prediction, radius, radius >= self.ceiling)
-
-    def confirm(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
-        """One pass in float64, in which the class must beat every other."""
-        leads = self._each_chunk(self._margin, points, classes) > 0
-        return Certificates(classes.cpu().where(leads, ABSTAIN), 0 * leads.double(), torch.zeros_like(leads))
-
-    def verify(self, points: Tensor, classes: Tensor, draws: int, seed: int) -> Certificates:
-        with progress.part(0, 0):  # this is a part of an attack's step
-            radius = self._each_chunk(lambda x, y: self._search(x, y, self._margin(x, y)), points, classes)
-        return Certificates(torch.where(radius > 0, classes.cpu(), ABSTAIN), radius, radius >= self.ceiling)
-
-    @torch.no_grad()
-    def _each_chunk(self, work: Callable[[Tensor, Tensor], Tensor], points: Tensor, classes: Tensor) -> Tensor:
-        parts = points.to(self.prover).double().split(self.chunk), classes.to(self.prover).split(self.chunk)
-        return torch.cat(list(map(work, *parts))).cpu()
-
-    def _logits(self, points: Tensor) -> Tensor:
-        logits = logits_of(self.exact, points)
-        check_finite(logits.isfinite().all())
-        return logits
-
-    def _margin(self, points: Tensor, classes: Tensor) -> Tensor:
-        return against_rival(self._logits(points), classes)
+    def radii(self, points: Tensor, classes: Tensor, logits: Tensor, decide: bool) -> Tensor:
+        return (self._decide if decide else self._search)(points, classes, against_rival(logits, classes))
 
     def _bound(self, method: Margins, dtype: torch.dtype, points: Tensor, classes: Tensor) -> MarginAt:
         def least_margin(rows: Tensor, trial: Tensor) -> Tensor:
@@ -164,6 +108,3 @@ class BoundedModel(CertifiedModel):
             proved = rows[self._bound(crown_margins, torch.float64, points, classes)(rows, guess[rows]) > 0]
             radii[proved], unproved[proved] = guess[proved], False
         return search(crown_margins, torch.float64, radii, margin * unproved)
-
-    def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
-        return ExactVictim(self, images)

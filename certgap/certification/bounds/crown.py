@@ -16,7 +16,7 @@ from certgap.certification.bounds.intervals import interval_margins
 from certgap.certification.bounds.operations import Activation, Lines, MaxPool, Relu, Weighted
 from certgap.certification.bounds.patches import Layout
 from certgap.execution.hardware import is_accelerator
-from certgap.geometry import Norm, dots, room
+from certgap.geometry import Norm, box, dots, room
 
 
 def crown_margins(graph: Graph, images: Tensor, radii: Tensor, norm: Norm, classes: Tensor) -> Tensor:
@@ -37,12 +37,17 @@ class Relaxation:
     def margins(self, classes: Tensor) -> Tensor:
         """Relax every activation, and bound the margins of each image's class. Shaped (images, classes)."""
         margins = interval_margins(self.graph, self.images, self.radii, self.norm, classes, self._tighten)
+        return torch.maximum(margins, self.backward(classes))
+
+    def backward(self, classes: Tensor) -> Tensor:
+        """The margins' bounds from one backward pass, once every activation is relaxed."""
+        margins = self.images.new_zeros(len(classes), self.graph.nodes[-1].shape.numel())
         others = margins.shape[1] - 1
         pairs = torch.arange(len(classes) * others, device=classes.device)
         owners = pairs // others
         rivals = (classes[owners] + 1 + pairs % others) % margins.shape[1]
         bounds = self._lower(len(self.graph.nodes) - 1, owners, classes[owners], margins.new_ones(len(owners)), rivals)
-        margins[owners, rivals] = torch.maximum(margins[owners, rivals], bounds)
+        margins[owners, rivals] = bounds
         return margins
 
     def least(self, function: Substituted) -> Tensor:
@@ -59,7 +64,6 @@ class Relaxation:
         """Improve the bounds on an activation's input, and relax it."""
         nodes = self.graph.nodes
         activation, (source,), _ = nodes[position]
-        assert isinstance(activation, Activation)
         # L∞ intervals are exact after one weighted layer, and substitution gains nothing straight after an activation.
         first = source == 0 or (isinstance(nodes[source].operation, Weighted) and nodes[source].inputs == (0,))
         if not (first and self.norm.order == math.inf) and not isinstance(nodes[source].operation, Activation):
@@ -72,28 +76,33 @@ class Relaxation:
             owners, neurons = open_.nonzero(as_tuple=True)
             if rectifies and not pooled and not is_accelerator(lower.device):
                 # Only the sign at the image can be proved, and then the other side is not needed.
-                signs = self._clean[source].flatten(1)[owners, neurons].sign().add_(0.5).sign_()
+                signs = self.clean[source].flatten(1)[owners, neurons].sign().add_(0.5).sign_()
                 unsettled = self._narrow(source, lows, highs, owners, neurons, signs) < 0
                 self._narrow(source, lows, highs, owners[unsettled], neurons[unsettled], -signs[unsettled])
             else:  # on a GPU, one pass for both sides costs less than a wait and two
                 signs = torch.cat([lower.new_ones(len(owners)), lower.new_full((len(owners),), -1)])
                 self._narrow(source, lows, highs, owners.repeat(2), neurons.repeat(2), signs)
+        return self.relax(position, lower, upper)
+
+    def relax(self, position: int, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Choose an activation's lines between these bounds on its input, which are given back."""
+        activation, (source,), _ = self.graph.nodes[position]
+        assert isinstance(activation, Activation)
         lines = activation.lines(lower, upper)
         if isinstance(activation, Relu) and self.norm.order != math.inf:
             # The box makes intervals lopsided, though few neurons can reach their far ends at once within such a ball.
             # The line below that is exact at the image then gives radii up to 1.7 times as large on MNIST.
-            lines = lines._replace(below=(self._clean[source] > 0).to(lower.dtype).maximum(lines.above.floor()))
+            lines = lines._replace(below=(self.clean[source] > 0).to(lower.dtype).maximum(lines.above.floor()))
         self.bounds[position], self.lines[position] = (lower, upper), lines
         return lower, upper
 
     @cached_property
     def _box(self) -> tuple[Tensor, Tensor]:
-        """The centre and the half-width of the room."""
-        down, up = self.room
-        return self.images + (down + up) / 2, (up - down) / 2
+        return box(self.images, self.radii)
 
     @cached_property
-    def _clean(self) -> list[Tensor]:
+    def clean(self) -> list[Tensor]:
+        """Each node's output at the images."""
         return self.graph.values(self.images)
 
     def _narrow(self, node: int, lows: Tensor, highs: Tensor, owners: Tensor, neurons: Tensor, signs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A network as a graph of operations on one image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +22,14 @@ from certgap.certification.bounds.operations import (
     Sum,
     Weighted,
 )
+
+#: From an operation's position, the operation and one input of ones, to its norm in L2.
+OperatorNorm = Callable[[int, Affine, Tensor], Tensor | float]
+
+
+def upper_bound(position: int, operation: Affine, ones: Tensor) -> float:
+    """The `OperatorNorm` of a certificate."""
+    return float(operation.lipschitz(ones, 2))
 
 
 class Node(NamedTuple):
@@ -62,16 +70,20 @@ class Graph:
         values = [images]
         for _, (operation, inputs, _) in self.steps():
             x = values[inputs[0]]
-            values.append(operation.apply(x) if isinstance(operation, Affine | Activation) else x + values[inputs[1]])
+            assert operation is not None
+            values.append(x + values[inputs[1]] if isinstance(operation, Sum) else operation.apply(x))
         return values
 
-    def lipschitz(self, image: Tensor) -> list[float]:
-        """For each node, at least its Lipschitz constant in L2. `image` gives only the type and the device."""
-        constants = [1.0]
-        for _, (operation, inputs, _) in self.steps():
+    def lipschitz(self, image: Tensor, norm_of: OperatorNorm = upper_bound) -> list[Any]:
+        """For each node, at least its Lipschitz constant in L2, if `norm_of` bounds each operator's from above.
+
+        `image` gives only the type and the device.
+        """
+        constants: list[Any] = [1.0]
+        for position, (operation, inputs, _) in self.steps():
             constant = sum(constants[source] for source in inputs)
             if isinstance(operation, Affine):
-                constant *= float(operation.lipschitz(image.new_ones(1, *self.nodes[inputs[0]].shape), 2))
+                constant = constant * norm_of(position, operation, image.new_ones(1, *self.nodes[inputs[0]].shape))
             constants.append(constant * (operation.lipschitz if isinstance(operation, Activation) else 1))
         return constants
 

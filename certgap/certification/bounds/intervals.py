@@ -13,7 +13,7 @@ from torch import Tensor
 
 from certgap.certification.bounds.graph import Graph
 from certgap.certification.bounds.operations import Activation, Affine, Average, Linear, Scale, Weighted
-from certgap.geometry import Norm, each, room
+from certgap.geometry import Norm, box, each
 
 #: Given an activation's position and the bounds on its input, returns bounds that are no looser.
 Tighten = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -28,8 +28,7 @@ def interval_margins(
     # Except in L∞: a node that no weights have mixed yet changes by `stretch · u`, for some u within the radius.
     stretches: dict[int, Tensor] = {}
     if norm.order == math.inf:
-        down, up = room(images, radii)
-        boxes = {0: (images + (up + down) / 2, (up - down) / 2)}
+        boxes = {0: box(images, radii)}
     else:
         boxes, stretches[0] = {0: (images, each(radii, images).expand_as(images))}, torch.ones_like(images[:1])
 

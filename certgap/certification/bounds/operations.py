@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.nn.grad import conv2d_input
 
 from certgap.certification.bounds import spectral
+from certgap.execution.layers import channels_last
 
 
 class Slide(NamedTuple):
@@ -158,6 +159,9 @@ class Linear(Weighted):
     """Reads its whole input, flattened."""
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.requires_grad and x.ndim == 4 and not x.is_contiguous():
+            # Or else the gradient would come back channels first, and slow every elementwise step before this one.
+            (x := x.view_as(x)).register_hook(channels_last)
         return F.linear(x.flatten(1), weight)
 
     def pull(self, rows: Tensor, shape: torch.Size) -> Tensor:
@@ -215,7 +219,7 @@ class Relu(Activation):
 
     def lines(self, lower: Tensor, upper: Tensor) -> Lines:
         """Below, the slope 1 if u > −l, or else 0. Above, the chord `u·(x − l) / (u − l)`."""
-        low, high = lower.clamp_max(0), upper.clamp_min(0)
+        low, high = lower.clamp_max(0), upper.relu()
         slope = high / (high - low).clamp_min(torch.finfo(low.dtype).tiny)
         return Lines((high > -low).to(lower.dtype), slope, -low * slope)
 
@@ -284,4 +288,11 @@ class MaxPool(Activation):
         return Lines(leader, slope, others - slope * low)
 
 
-Operation = Affine | Activation | Sum
+@dataclass(frozen=True, eq=False)
+class Nonexpansive:
+    """A sort or an absolute value, which is 1-Lipschitz. Its form in ReLUs, which other bounds need, hides that."""
+
+    apply: Callable[[Tensor], Tensor]
+
+
+Operation = Affine | Activation | Sum | Nonexpansive

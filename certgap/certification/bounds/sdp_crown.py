@@ -28,9 +28,8 @@ ENOUGH = 1e-3
 
 def sdp_margins(crown: Relaxation, lipschitz: Sequence[float], label: Tensor, rivals: Tensor, budget: Budget) -> Tensor:
     """Lower bounds in float64 on the margins of one image, in a ReLU network whose bounds `crown` has gathered."""
-    clean = crown.graph.values(crown.images)
     sources = {position: crown.graph.nodes[position].inputs[0] for position in crown.bounds}
-    layers = {at: (*crown.bounds[at], clean[node], crown.radii * lipschitz[node]) for at, node in sources.items()}
+    layers = {at: (*crown.bounds[at], crown.clean[node], crown.radii * lipschitz[node]) for at, node in sources.items()}
     slopes = {at: crown.lines[at].above.float().repeat_interleave(len(rivals), 0).requires_grad_() for at in layers}
     weights = {at: torch.zeros_like(rivals, dtype=torch.float32, requires_grad=True) for at in layers}
 

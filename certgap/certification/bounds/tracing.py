@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from certgap.certification.bounds.graph import Builder, Graph
 from certgap.certification.bounds.operations import (
@@ -15,8 +16,10 @@ from certgap.certification.bounds.operations import (
     Conv,
     Gather,
     MaxPool,
+    Nonexpansive,
     Operation,
     Relu,
+    Reshape,
     Scale,
     Sigmoid,
     Slide,
@@ -29,23 +32,27 @@ from certgap.execution.profiling import check_finite
 
 #: Tables of positions on a device, by their values on the host.
 Uploads = dict[Any, Tensor]
+#: Means and variances to take in place of a batch norm's running ones, by the `id` of its running mean.
+Statistics = dict[int, tuple[Tensor, Tensor]]
 
 
-def trace(network: nn.Module, image: Tensor) -> Graph:
+def trace(network: nn.Module, image: Tensor, relus: bool = True) -> Graph:
     """The graph of a network in eval mode, on images like this batch of one. It shares the network's weights.
+
+    With `relus`, sorts and absolute values are written in ReLUs, so that no operation is `Nonexpansive`.
 
     Raises:
         InputError: The logits depend on an operation without a rule. The message names it and its line.
     """
-    return translate(record(network, image), image, {})
+    return translate(record(network, image), image, {}, relus, {})
 
 
-def translate(recording: Recording, image: Tensor, uploads: Uploads) -> Graph:
+def translate(recording: Recording, image: Tensor, uploads: Uploads, relus: bool, statistics: Statistics) -> Graph:
     """The graph of a recording on this image. With the same `uploads` again, a GPU need not wait for the host."""
     needed, calls, differentiable = {recording.logits.call}, recording.calls, torch.is_grad_enabled()
     for call in reversed(calls):
         needed.update(view.call for view in (call.views if call in needed else ()))
-    translator = _Translator(calls[0], image, uploads)
+    translator = _Translator(calls[0], image, uploads, relus, statistics)
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable):  # so that training can use uploads
             for call in filter(needed.__contains__, calls[1:]):
@@ -72,7 +79,7 @@ def check(graph: Graph, network: nn.Module, sample: Tensor) -> None:
                 "logits for others. Does it depend on the batch, or keep a state between calls?"
             )
         if images.dtype == torch.float64:
-            trace(rough := frozen_copy(network), images[:1].float())  # autocast, for one, spares float64
+            trace(rough := frozen_copy(network), images[:1].float(), relus=False)  # autocast, for one, spares float64
             if not _agree(found, rough(images.float())):
                 raise InputError("bounds work in float64, where this network gives other logits than in float32")
 
@@ -116,9 +123,14 @@ def _pair(values: Any) -> tuple[int, int]:
 class _Translator:
     """Each rule takes the operator's own arguments."""
 
-    def __init__(self, source: Call, image: Tensor, uploads: Uploads) -> None:
+    def __init__(self, source: Call, image: Tensor, uploads: Uploads, relus: bool, statistics: Statistics) -> None:
         self.builder, self.image, self.uploads = Builder(image.shape[1:]), image, uploads
         self.values, self.call = {source: _Value(0, image.shape)}, source
+        self.relus, self.statistics = relus, statistics
+        #: For the node of each `Gather`, the value that it reads, and its flat sources.
+        self.gathered: dict[int, tuple[_Value, Tensor]] = {}
+        #: What has been sorted. The maximum and the minimum of one pair are then two parts of one node.
+        self.sorted: dict[tuple[int, torch.Size, bytes], _Value] = {}
         #: For maps that were padded with zeros, the maps before, and the zeros on the left, right, top and bottom.
         self.padded: dict[_Value, tuple[_Value, Sequence[int]]] = {}
 
@@ -160,13 +172,25 @@ class _Translator:
     def reshape(self, x: _Value, shape: Sequence[int]) -> _Value:
         return _Value(self.builder.reshape(x.node, _body(shape)), torch.Size(shape))
 
+    def origin(self, x: _Value) -> tuple[_Value, Tensor]:
+        """The value of which x is a rearrangement, and the positions there of x's values, in x's shape."""
+        operation, inputs, _ = self.builder.nodes[x.node]
+        node = inputs[0] if isinstance(operation, Reshape) else x.node
+        root, sources = self.gathered.get(node) or (_Value(node, self.builder.nodes[node].shape), _positions(x.shape))
+        return root, sources.reshape(x.shape)
+
     def gather(self, x: _Value, sources: Tensor) -> _Value:
+        root, earlier = self.origin(x)
+        if not torch.equal(earlier, _positions(x.shape)) or x.shape.numel() != root.shape.numel():
+            x, sources = root, F.pad(earlier.flatten(), (1, 0))[sources.long()]
         if torch.equal(sources.flatten(), _positions(x.shape).flatten()):
             return self.reshape(x, sources.shape)
         places = sources.reshape(_body(sources.shape))
         whole = places.shape[1:].numel() == x.shape.numel()
         repeats = whole and bool((places.reshape(len(places), -1) == _positions(x.shape).flatten()).all())
-        return self.append(Gather(self.upload(places), repeats), x, shape=sources.shape)
+        moved = self.append(Gather(self.upload(places), repeats), x, shape=sources.shape)
+        self.gathered[moved.node] = root, sources
+        return moved
 
     def upload(self, sources: Tensor) -> Tensor:
         if (key := (sources.shape, sources.numpy().tobytes(), self.image.device)) not in self.uploads:
@@ -256,6 +280,7 @@ class _Translator:
         weight, bias, mean, variance, training, _, eps = settings
         if training or any(isinstance(setting, _Value) for setting in settings):
             raise _NoRuleError("batch norm without running statistics")
+        mean, variance = self.statistics.get(id(mean), (mean, variance))
         factor = (variance + eps).rsqrt() * (1 if weight is None else weight)
         shift, channels = (0 if bias is None else bias) - mean.clone() * factor, (-1, *[1] * (len(x.shape) - 2))
         return self.scale(x, factor.view(channels), shift.view(channels))
@@ -314,8 +339,14 @@ class _Translator:
         return padded
 
     def cat(self, parts: Sequence[_Operand], dim: int = 0) -> _Value:
-        """The sum of the parts, each padded with zeros to its place."""
-        join, blanks = self.call.operator.overloadpacket, [0 * _positions(part.shape) for part in parts]
+        return self.joined(parts, self.call.operator.overloadpacket, dim)
+
+    def joined(self, parts: Sequence[_Operand], join: Callable[..., Tensor], dim: int) -> _Value:
+        """The sum of the parts, each padded with zeros to its place. Parts of one value are a rearrangement of it."""
+        origins = [self.origin(part) for part in parts if isinstance(part, _Value)]
+        if len(origins) == len(parts) and len({root for root, _ in origins}) == 1:
+            return self.gather(origins[0][0], join([sources for _, sources in origins], dim))
+        blanks = [0 * _positions(part.shape) for part in parts]
         placed = [
             self.gather(part, join([*blanks[:number], _positions(part.shape), *blanks[number + 1 :]], dim))
             for number, part in enumerate(parts)
@@ -326,6 +357,43 @@ class _Translator:
             return joined
         constants = [self.image.new_zeros(part.shape) if isinstance(part, _Value) else part for part in parts]
         return self.scale(joined, 1, join(constants, dim))
+
+    def ranked(self, x: _Value, dim: int, ranks: Callable[[Tensor], Tensor]) -> _Value:
+        """x sorted along `dim`. `ranks` picks from the result, whose first dimension is then `dim`, rising."""
+        places = _positions(x.shape).movedim(dim, 0)
+        groups = self.gather(x, places.reshape(1, len(places) if x.shape else 1, -1))
+        root, sources = self.origin(groups)
+        if (key := (root.node, groups.shape, sources.sort(1).values.numpy().tobytes())) not in self.sorted:
+            self.sorted[key] = self.sorted_columns(groups)
+        return self.gather(self.sorted[key], ranks(_positions(places.shape)))
+
+    def sorted_columns(self, x: _Value) -> _Value:
+        """In ReLUs, a pair (a, b) becomes `(a − r, b + r)`, with `r = relu(a − b)`."""
+        if not self.relus:
+            return self.append(Nonexpansive(lambda groups: groups.sort(1).values), x)
+        if x.shape[1] != 2:
+            raise _NoRuleError(f"`{self.call.operator.overloadpacket.__name__}` of {x.shape[1]} values")
+        first, second = (self.gather(x, _positions(x.shape)[:, row : row + 1]) for row in (0, 1))
+        excess = self.append(Relu(), self.append(Sum(), first, self.scale(second, -1)))
+        signs = torch.arange(-1, 2, 2, device=self.image.device)[:, None]
+        return self.append(Sum(), x, self.scale(self.gather(excess, _positions(excess.shape).expand(x.shape)), signs))
+
+    def sort(self, x: _Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> _Value:
+        return self.ranked(x, dim, lambda rising: (rising.flip(0) if descending else rising).movedim(0, dim))
+
+    def extreme(self, rank: int, x: _Operand, other: _Operand = None, keepdim: bool = False) -> _Value:
+        """The least (rank 0) or the largest (−1) of two operands, or along the one dimension that `other` names."""
+        if isinstance(other, _Value | Tensor):
+            x, other = (x, other) if isinstance(x, _Value) else (other, x)
+            if isinstance(other, Tensor):
+                return self.clamp(x, other) if rank else self.clamp(x, None, other)
+            x, other = self.joined([self.broadcast(x), self.broadcast(other)], torch.stack, 0), 0
+        if len(dims := leaves(int, [other])) != 1:
+            raise _NoRuleError(f"`{self.call.operator.overloadpacket.__name__}` over several dimensions")
+        return self.ranked(x, dims[0], lambda rising: rising[rank])
+
+    def abs(self, x: _Value) -> _Value:
+        return self.leaky_relu(x, -1) if self.relus else self.append(Nonexpansive(torch.abs), x)
 
 
 _T = _Translator
@@ -355,6 +423,10 @@ _RULES: dict[str, Callable[..., _Value]] = {
     **dict.fromkeys(("clamp", "clamp_min"), _T.clamp),
     "clamp_max": lambda t, x, high: t.clamp(x, None, high),
     "hardtanh": lambda t, x, low=-1, high=1: t.clamp(x, low, high),
+    **dict.fromkeys(("minimum", "min", "amin"), lambda t, *args: t.extreme(0, *args)),
+    **dict.fromkeys(("maximum", "max", "amax"), lambda t, *args: t.extreme(-1, *args)),
+    "sort": _T.sort,
+    "abs": _T.abs,
     "sigmoid": lambda t, x: t.append(Sigmoid(), x),
     "tanh": lambda t, x: t.scale(t.append(Sigmoid(), t.scale(x, 2)), 2, -1),
 }

@@ -1,0 +1,125 @@
+"""Layers that are 1-Lipschitz in L2 by construction.
+
+No certificate rests on that: the `Lipschitz` certifier bounds the norms of the weights that come out. PyTorch's own
+parametrisations do not serve here, since they cannot be pickled, as spawning a process needs.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+#: Keeps a factorisation or a root from failing in float32, and can only shrink a layer's norm.
+RIDGE = 1e-5
+
+
+class MaxMin(nn.Module):
+    """Sorts each channel of the first half with its twin in the second (Anil et al., 2019, arXiv:1811.05381)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, 1)
+        return torch.cat([torch.maximum(first, second), torch.minimum(first, second)], 1)
+
+
+class FirstValues(nn.Module):
+    """Keeps the first `count` channels or features."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, : self.count]
+
+
+class Constrained(ABC):
+    """A layer that applies a function of its `weight`, in place of the weight itself."""
+
+    weight: Tensor
+    bias: Tensor | None
+    _held: Tensor | None = None
+
+    @abstractmethod
+    def constrain(self, weight: Tensor) -> Tensor:
+        """Weights whose operator norm is at most 1."""
+
+    def constrained(self) -> Tensor:
+        with torch.autocast(self.weight.device.type, enabled=False):
+            return self.constrain(self.weight) if self._held is None else self._held
+
+    def reset_parameters(self) -> None:
+        """Start as an isometry: the identity where the layer keeps its size, and a random one elsewhere."""
+        nn.init.zeros_(self.weight)
+        centre = self.weight.detach()[(..., *(side // 2 for side in self.weight.shape[2:]))]
+        centre.copy_((nn.init.eye_ if len(centre) == centre.shape[1] else nn.init.orthogonal_)(centre.clone()))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class _Linear(Constrained, nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.constrained(), self.bias)
+
+
+class OrthogonalLinear(_Linear):
+    """Orthonormal rows, or columns if those are fewer: `L⁻¹W`, with `LLᵀ = WWᵀ` (Hu et al., 2024, arXiv:2310.02513)."""
+
+    def constrain(self, weight: Tensor) -> Tensor:
+        if weight.shape[0] > weight.shape[1]:
+            return self.constrain(weight.T).T
+        gram = weight @ weight.T
+        gram = gram + torch.diag(RIDGE * gram.diagonal().mean().detach().expand(len(gram)))
+        return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, weight, upper=False)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.orthogonal_(self.weight)
+
+
+class AOLLinear(_Linear):
+    """Divides column j by the root of `Σᵢ |WᵀW|ᵢⱼ` (Prach and Lampert, 2022, https://arxiv.org/abs/2208.03160)."""
+
+    def constrain(self, weight: Tensor) -> Tensor:
+        return weight * ((weight.T @ weight).abs().sum(0) + RIDGE).rsqrt()
+
+
+class AOLConv2d(Constrained, nn.Conv2d):
+    """`AOLLinear` as a convolution with zero padding, whose sum also runs over the kernel's offsets."""
+
+    def constrain(self, weight: Tensor) -> Tensor:
+        taps = weight.unflatten(0, (self.groups, -1)).transpose(1, 2)
+        offsets = [side - 1 for side in self.kernel_size]
+        sums = torch.stack([F.conv2d(group, group, padding=offsets).abs().sum((1, 2, 3)) for group in taps])
+        return (taps * (sums + RIDGE).rsqrt()[..., None, None, None]).transpose(1, 2).flatten(0, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(x, self.constrained(), self.bias)
+
+
+def _constrained(network: nn.Module) -> list[Constrained]:
+    return [layer for layer in network.modules() if isinstance(layer, Constrained)]
+
+
+@contextmanager
+def constrained_once(network: nn.Module) -> Iterator[None]:
+    """Within this block, all passes share one computation of each layer's weights."""
+    layers = _constrained(network)
+    try:
+        for layer in layers:
+            layer._held = layer.constrained()
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("_held", None)
+
+
+def freeze(network: nn.Module) -> None:
+    """Turn each of these layers into PyTorch's plain one, with its weights worked out. A subclass stays as it is."""
+    plain = {OrthogonalLinear: nn.Linear, AOLLinear: nn.Linear, AOLConv2d: nn.Conv2d}
+    for layer in _constrained(network):
+        if type(layer) in plain:
+            layer.weight = nn.Parameter(layer.constrained().detach().contiguous())
+            layer.__class__ = plain[type(layer)]  # type: ignore[assignment]
