@@ -48,27 +48,31 @@ def ibp_small(classes: int = 10, channels: int = 1) -> nn.Sequential:
 
 
 def cnn7(classes: int = 10, channels: int = 3, size: int | tuple[int, int] = 32, width: int = 64) -> nn.Sequential:
-    """The network of certified training (Shi et al., https://arxiv.org/abs/2103.17268), with batch norm throughout.
+    """The network of certified training (Shi et al., https://arxiv.org/abs/2103.17268), with batch norm throughout."""
+    convs = [(width, 3, 1), (width, 3, 1), (2 * width, 3, 2), (2 * width, 3, 1), (2 * width, 3, 1)]
+    return _with_batch_norm(classes, channels, size, convs, 8 * width)
 
-    Its 3×3 convolutions have 1, 1, 2 (at stride 2), 2 and 2 times `width` channels, and its hidden layer 8 times.
-    """
+
+def cnn5(classes: int = 10, channels: int = 1, size: int | tuple[int, int] = 28, width: int = 16) -> nn.Sequential:
+    """`ibp_small` with batch norm, behind a 1×1 convolution that can learn thresholds on pixels. It suits a CPU."""
+    convs = [(4 * channels, 1, 1), (width, 4, 2), (2 * width, 4, 2)]
+    return _with_batch_norm(classes, channels, size, convs, 16 * width)
+
+
+def _with_batch_norm(
+    classes: int, channels: int, size: int | tuple[int, int], convs: list[tuple[int, int, int]], hidden: int
+) -> nn.Sequential:
+    """Padded convolutions, each given as its channels, kernel size and stride, and then two linear layers."""
     layers: list[nn.Module] = []
-    for outputs, stride in ((width, 1), (width, 1), (2 * width, 2), (2 * width, 1), (2 * width, 1)):
-        layers += [nn.Conv2d(channels, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
-        channels = outputs
-    pixels = math.prod(math.ceil(side / 2) for side in ((size, size) if isinstance(size, int) else size))
-    hidden = nn.Linear(channels * pixels, 8 * width), nn.BatchNorm1d(8 * width), nn.ReLU()
-    return nn.Sequential(*layers, nn.Flatten(), *hidden, nn.Linear(8 * width, classes))
-
-
-def cnn4(classes: int = 10, channels: int = 3, size: int = 32, width: int = 32) -> nn.Sequential:
-    """`cnn7` for a CPU: two 4×4 convolutions of stride 2, of 1 and 2 times `width` channels, and its hidden layer."""
-    return nn.Sequential(
-        *(nn.Conv2d(channels, width, 4, 2, 1), nn.BatchNorm2d(width), nn.ReLU()),
-        *(nn.Conv2d(width, 2 * width, 4, 2, 1), nn.BatchNorm2d(2 * width), nn.ReLU(), nn.Flatten()),
-        *(nn.Linear(2 * width * (size // 4) ** 2, 8 * width), nn.BatchNorm1d(8 * width), nn.ReLU()),
-        nn.Linear(8 * width, classes),
-    )
+    sides = [size, size] if isinstance(size, int) else list(size)
+    for outputs, kernel, stride in convs:
+        padding = (kernel - 1) // 2
+        layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.BatchNorm2d(outputs), nn.ReLU()]
+        channels, sides = outputs, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+    if min(sides) < 1:
+        raise InputError(f"size {size} is too small for this architecture")
+    layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), hidden), nn.BatchNorm1d(hidden), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden, classes))
 
 
 def orthogonal_mlp(classes: int = 10, channels: int = 1, size: int = 28, width: int = 512) -> nn.Sequential:

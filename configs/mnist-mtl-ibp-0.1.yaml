@@ -1,0 +1,24 @@
+# MTL-IBP on MNIST for L∞ 0.1, on a network and a schedule that suit a CPU.
+model:
+  class_path: MTLIBPModule
+  init_args:
+    network:
+      class_path: Network
+      init_args: {name: cnn5, mean: [0.1307], std: [0.3081]}
+    epsilon: 0.1
+    overshoot: 2
+    alpha: 0.1
+    shi_init: true
+    ramp_start: 0
+    ramp_end: 0.2
+    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.015, weight_decay: 0.05, fused: true}}
+data:
+  class_path: MNISTDataModule
+  init_args: {root: data, batch_size: 64, validation_size: 2000}
+trainer:
+  max_epochs: 18
+  check_val_every_n_epoch: 3
+  default_root_dir: runs/mnist-mtl-ibp-0.1
+evaluation:
+  images: 2000
+  radii: [0.1]
