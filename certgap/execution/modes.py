@@ -22,10 +22,9 @@ def frozen_copy(
         # Pruning and weight normalisation leave a weight that is the result of a sum, which cannot be copied as it is.
         values = (value for module in network.modules() for value in vars(module).values())
         derived = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and value.grad_fn}
-        copied = copy.deepcopy(network, derived)
+        freeze(copied := copy.deepcopy(network, derived))  # in its own type, so that all copies have the same weights
         copied = (copied.to(device) if device else copied).to(dtype)  # in this order, since MPS has no float64
         return_logits(copied)
-        freeze(copied)
         return nn.Module.requires_grad_(copied.eval(), False)  # TorchScript hides the method
     except (RuntimeError, TypeError) as error:
         raise InputError(

@@ -35,7 +35,7 @@ class FirstValues(nn.Module):
         return x[:, : self.count]
 
 
-class Constrained(ABC):
+class Constrained(nn.Module, ABC):
     """A layer that applies a function of its `weight`, in place of the weight itself."""
 
     weight: Tensor
@@ -47,8 +47,11 @@ class Constrained(ABC):
         """Weights whose operator norm is at most 1."""
 
     def constrained(self) -> Tensor:
+        if self._held is not None:
+            return self._held
         with torch.autocast(self.weight.device.type, enabled=False):
-            return self.constrain(self.weight) if self._held is None else self._held
+            precise = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+            return self.constrain(precise).to(self.weight.dtype)
 
     def reset_parameters(self) -> None:
         """Start as an isometry: the identity where the layer keeps its size, and a random one elsewhere."""

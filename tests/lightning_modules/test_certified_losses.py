@@ -15,6 +15,7 @@ from tests.oracles import at_distances, linear
 
 RANDOM = np.random.default_rng(3)
 W, B, V, C = (RANDOM.normal(size=size) for size in ((12, 4), 12, (3, 12), 3))
+B = B + 0.7
 X, Y = RANDOM.random((5, 4)).round(1), np.array([0, 1, 2, 1, 0])
 EPSILON = 0.15
 ROWS = V[Y, None] - V
@@ -133,7 +134,7 @@ def test_the_penalties_of_the_warm_up():
     terms = [shortfall(np.mean(np.clip(X + EPSILON / 4, 0, 1) - np.clip(X - EPSILON / 4, 0, 1)), np.mean(high - low))]
     for values in (abs(centre), (centre - centre.mean()) ** 2):
         terms.append(shortfall(*sorted(values[side].sum() for side in sides)))
-    assert min(terms[:2]) > 0
+    assert min(terms) > 0
     module = IBPModule(network(), EPSILON, math.inf, 0, 0, 0.4, kappa_start=0, shi_penalty=0.5)
     expected = cross_entropy(-ibp_margins(X, EPSILON / 4)) + 0.5 * 0.75 * sum(terms)
     assert losses(module, 0.1)["loss"] == pytest.approx(expected)
