@@ -96,7 +96,7 @@ class ImageDataModule(LightningDataModule, ABC):
         workers = {"num_workers": self.num_workers, "persistent_workers": self.num_workers > 0}
         # Lightning copies a pinned batch to the GPU without waiting for the steps before it.
         options["pin_memory"] = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(self.split(name), self.batch_size, collate_fn=_collate, **workers, **options)  # type: ignore[arg-type]
+        return DataLoader(self.split(name), batch_size=self.batch_size, collate_fn=_collate, **workers, **options)  # type: ignore[arg-type]
 
 
 def _collate(items: Sequence[tuple[Tensor, int]]) -> Any:

@@ -78,7 +78,7 @@ class IBPModule(CertifiedModule):
         self.kappa_start, self.kappa, self.beta_start, self.beta = kappa_start, kappa, beta_start, beta
         self.ramp_start, self.ramp_end, self.shi_penalty, self.l1 = ramp_start, ramp_end, shi_penalty, l1
         self._graph = Retracer()
-        if shi_init and not getattr(network, "loaded", False):
+        if shi_init:
             warm_up.initialise(network)
 
     def _scheduled(self, progress: float) -> float:

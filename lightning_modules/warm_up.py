@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from certgap.networks import Network
+
 #: A ratio of at least this costs nothing.
 TOLERANCE = 0.5
 
@@ -15,9 +17,14 @@ def weights(network: nn.Module) -> list[Tensor]:
 
 
 def initialise(network: nn.Module) -> None:
-    """Draw all trained weights but the last layer's with deviation √(2π) / fan-in, so that intervals do not grow."""
+    """Draw weights with deviation √(2π) / fan-in, so that intervals do not grow.
+
+    The last layer keeps its weights, as do frozen layers and any `Network` that has loaded some.
+    """
+    loaded = (part for part in network.modules() if isinstance(part, Network) and part.pretrained)
+    kept = {weight for part in loaded for weight in part.parameters()}
     for weight in weights(network)[:-1]:
-        if weight.requires_grad:
+        if weight.requires_grad and weight not in kept:
             nn.init.normal_(weight, std=math.sqrt(2 * math.pi) / weight[0].numel())
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any, ClassVar
 
 import numpy as np
@@ -88,6 +89,9 @@ class CertifiedModel(ABC):
     def victim(self, images: int, judge_draws: int, seed: int, sigma: float | None = None) -> Victim:
         """The view of an attack on so many images, with its own estimate of σ if it has one."""
 
+    def adapt(self, job: Job) -> None:  # noqa: B027
+        """Get ready for a later job with the same settings. By default nothing rests on the first job's images."""
+
     def distrust_screening(self) -> None:  # noqa: B027
         """Vote without screening from now on, since an audit has failed in this run. By default there is none."""
 
@@ -158,8 +162,8 @@ class Certifier(ABC):
         images, fresh = images.detach().float(), secrets.randbits(64) if seed is None else seed
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             job = Job(images[:: max(len(images) // 16, 1)][:16].clone(), len(images), fresh, radii)
-            bind = partial(self.bind, network, job)
-            lent = reused(network, images, (self, radii), bind) if seed is None else nullcontext(bind())
+            bind, adapt = partial(self.bind, network, job), methodcaller("adapt", job)
+            lent = reused(network, images, (self, radii), bind, adapt) if seed is None else nullcontext(bind())
             with lent as model, model.running():
                 yield model, images, fresh
 

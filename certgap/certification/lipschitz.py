@@ -47,6 +47,7 @@ class _LipschitzModel(DeterministicModel):
 
     def radii(self, points: Tensor, classes: Tensor, logits: Tensor, decide: bool) -> Tensor:
         constants = torch.cdist(self.rows[classes], self.rows, compute_mode="donot_use_mm_for_euclid_dist")
+        constants = constants.clamp_min(1e-150)  # below this, the squares in a distance may have underflowed
         distances = ((pick(logits, classes)[:, None] - logits) / constants).scatter(1, classes[:, None], math.inf)
         return distances.nan_to_num(0).amin(1).clamp(0, self.ceiling)
 

@@ -33,8 +33,10 @@ _lock = RLock()
 
 
 @contextmanager
-def reused(network: nn.Module, images: Tensor, settings: object, bind: Callable[[], Model]) -> Iterator[Model]:
-    """What `bind` gave for this network, these settings and such images, or else what it gives now.
+def reused(
+    network: nn.Module, images: Tensor, settings: object, bind: Callable[[], Model], adapt: Callable[[Model], None]
+) -> Iterator[Model]:
+    """What `bind` gave for this network, these settings and such images, after `adapt`; or else what it gives now.
 
     A model is lent to one caller at a time, and is not kept after an error.
     """
@@ -42,11 +44,14 @@ def reused(network: nn.Module, images: Tensor, settings: object, bind: Callable[
     # A network that cannot be compared, such as TorchScript, is set up anew. Pickling it may fail in any way.
     with suppress(Exception):
         kept = _take(network, State.of(settings), len(images))
-    model = kept.model if kept else bind()
-    with suppress(Exception):
-        kept = kept or _Kept(
-            weakref.ref(network, _forget), Snapshot(network, images), State.of(settings), len(images), model
-        )
+    if kept:
+        adapt(model := kept.model)
+    else:
+        before = None  # taken first, so that weights which another thread loads meanwhile fail the next comparison
+        with suppress(Exception):
+            before = Snapshot(network, images), State.of(settings)
+        model = bind()
+        kept = _Kept(weakref.ref(network, _forget), *before, len(images), model) if before else None
     yield model
     if kept:
         with _lock:

@@ -174,6 +174,7 @@ def _low_accuracy(accuracy: float, plain: float | None, images: int, classes: in
     if plain is not None and round((plain - accuracy) * images) >= max(LOST_TO_NOISE * images, FEWEST_LOST):
         return [
             f"Accuracy is {accuracy:.1%} under noise and {plain:.1%} without, so the noise is the cause. Put a "
-            "denoiser in front of the network (Denoised, in docs/pretrained.md), train it on this noise, or lower σ."
+            "denoiser, or a better one, in front of the classifier (Denoised, in docs/pretrained.md), train it on "
+            "this noise, or lower σ."
         ]
     return []

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from certgap.errors import InputError, one_line
-from certgap.networks.lipschitz_layers import freeze
 from certgap.networks.outputs import return_logits
 
 
@@ -22,7 +21,7 @@ def frozen_copy(
         # Pruning and weight normalisation leave a weight that is the result of a sum, which cannot be copied as it is.
         values = (value for module in network.modules() for value in vars(module).values())
         derived = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and value.grad_fn}
-        freeze(copied := copy.deepcopy(network, derived))  # in its own type, so that all copies have the same weights
+        copied = copy.deepcopy(network, derived)
         copied = (copied.to(device) if device else copied).to(dtype)  # in this order, since MPS has no float64
         return_logits(copied)
         return nn.Module.requires_grad_(copied.eval(), False)  # TorchScript hides the method

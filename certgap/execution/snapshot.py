@@ -51,6 +51,7 @@ class Snapshot:
     """A network's weights, layers, hooks and attributes, and its logits on two probes.
 
     The logits show a change outside the network, as in a global variable or a class, which a traced copy would miss.
+    One probe leaves [0, 1], as noisy images do.
     """
 
     def __init__(self, network: nn.Module, images: Tensor) -> None:
@@ -60,7 +61,7 @@ class Snapshot:
         kept = [twin if _equal(twin := next(twins, own.new_empty(0)), own) else own.clone() for own in state.tensors]
         self._state = replace(state, tensors=kept)
         self._probes = at_least_two(images[:1])
-        self._probes[1] = torch.rand(images.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+        self._probes[1] = torch.randn(images.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
         self._logits = self._probe()
 
     def matches(self, network: nn.Module) -> bool:

@@ -80,15 +80,23 @@ class Voter:
         self.screen: Screen | None = None
         if rough and precision == "bf16":
             self.vote, self.execution["precision"] = self.sampler.vote_by(rough, half=True), "bf16"
-        elif rough:
-            trials, most_close = min(max(draws // 200, 256), 4096), 1.0 if precision == "screened" else self._paying()
+        self._rough, self._always = None if precision == "bf16" else rough, precision == "screened"
+        self.calibrate(sample, draws, seed)
+        if self.screen:
+            self.execution |= {"precision": "screened", "screening_threshold": self.screen.threshold}
+            self.execution["screening_type"] = rough_type
+        else:
+            self._rough = None
+
+    def calibrate(self, sample: Tensor, draws: int, seed: int) -> None:
+        """Set screening up for a job. Half precision may err far more on one job's images than on another's."""
+        self.screen = None
+        if self._rough and (self._always or self._worth_screening(draws)):
+            trials, most_close = min(max(draws // 200, 256), 4096), 1.0 if self._always else self._paying()
             with self.sampler.threads():
                 self.screen = Screen.calibrate(
-                    self.sampler, rough, sample, sigma, trials, derive_seed(seed, "screen"), most_close
+                    self.sampler, self._rough, sample, self.sigma, trials, derive_seed(seed, "screen"), most_close
                 )
-            if self.screen:
-                self.execution |= {"precision": "screened", "screening_threshold": self.screen.threshold}
-                self.execution["screening_type"] = rough_type
 
     def _worth_screening(self, draws: int) -> bool:
         """Half precision must be native, and the job far longer than the calibration."""
@@ -143,7 +151,7 @@ class Voter:
 
     def distrust_screening(self) -> None:
         """Vote in float32 from now on, and record why."""
-        self.screen, self.execution[FAILED_AUDIT] = None, True
+        self.screen, self._rough, self.execution[FAILED_AUDIT] = None, None, True
 
     @cached_property
     def for_attacks(self) -> Forward | None:

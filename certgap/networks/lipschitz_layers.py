@@ -40,14 +40,14 @@ class Constrained(nn.Module, ABC):
 
     weight: Tensor
     bias: Tensor | None
-    _held: Tensor | None = None
+    _held: Tensor
 
     @abstractmethod
     def constrain(self, weight: Tensor) -> Tensor:
         """Weights whose operator norm is at most 1."""
 
     def constrained(self) -> Tensor:
-        if self._held is not None:
+        if hasattr(self, "_held"):
             return self._held
         with torch.autocast(self.weight.device.type, enabled=False):
             precise = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
@@ -109,7 +109,7 @@ def _constrained(network: nn.Module) -> list[Constrained]:
 @contextmanager
 def constrained_once(network: nn.Module) -> Iterator[None]:
     """Within this block, all passes share one computation of each layer's weights."""
-    layers = _constrained(network)
+    layers = [layer for layer in _constrained(network) if not layer._forward_pre_hooks]
     try:
         for layer in layers:
             layer._held = layer.constrained()
@@ -119,10 +119,10 @@ def constrained_once(network: nn.Module) -> Iterator[None]:
             vars(layer).pop("_held", None)
 
 
-def freeze(network: nn.Module) -> None:
-    """Turn each of these layers into PyTorch's plain one, with its weights worked out. A subclass stays as it is."""
-    plain = {OrthogonalLinear: nn.Linear, AOLLinear: nn.Linear, AOLConv2d: nn.Conv2d}
-    for layer in _constrained(network):
-        if type(layer) in plain:
-            layer.weight = nn.Parameter(layer.constrained().detach().contiguous())
-            layer.__class__ = plain[type(layer)]  # type: ignore[assignment]
+def freeze(*copies: nn.Module) -> None:
+    """Give copies of a network, whose weights never change, the first one's constrained weights for good."""
+    for first, *others in zip(*map(_constrained, copies), strict=True):
+        if not first._forward_pre_hooks:  # which may set the weight, as pruning does
+            weight = first.constrained().detach().contiguous()
+            for layer in (first, *others):
+                layer.register_buffer("_held", weight.to(layer.weight.device).to(layer.weight.dtype), persistent=False)

@@ -97,6 +97,8 @@ class Network(nn.Sequential):
         self.add_module("body", built.body)
         #: Whether the constructor loaded every weight.
         self.loaded = built.trained or weights is not None
+        #: Whether it loaded any.
+        self.pretrained = pretrained or self.loaded
         #: Arguments that rebuild this network, without its weights.
         self.spec: dict[str, Any] = {"name": name, "classes": built.classes, "channels": channels}
         self.spec |= {"mean": mean, "std": std}

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 from certgap.attacks import CAAPlus
 from certgap.certification import Job, Lipschitz
 from certgap.errors import InputError
-from certgap.execution.modes import frozen_copy
 from certgap.networks import AOLConv2d, AOLLinear, MaxMin, Network, Normalize, OrthogonalLinear
 from tests.certification.test_graphs import SIDE, STEPS, RandomGraph
 from tests.oracles import at_distances, attack_records, linear
@@ -111,14 +111,28 @@ def test_a_linear_residual_block_is_bounded_as_one_kernel(padding):
     ],
 )
 @pytest.mark.parametrize("scale", [0.01, 30])
-def test_a_layer_is_1_lipschitz_for_any_weights_and_freezes_to_a_plain_one(make, shape, scale):
+def test_a_layer_is_1_lipschitz_for_any_weights(make, shape, scale):
     (layer := make()).weight.data.normal_(std=scale)
     x = torch.rand(1, *shape)
     values = torch.linalg.svdvals(torch.func.jacrev(layer)(x).reshape(-1, x.numel()))
     assert 0.3 < values[0] <= 1 + 1e-5 and (values[-1] > 0.99 or not isinstance(layer, OrthogonalLinear))
-    frozen = frozen_copy(pickle.loads(pickle.dumps(layer)))
-    assert type(frozen) in (nn.Linear, nn.Conv2d)
-    torch.testing.assert_close(frozen(x), layer(x))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_network_that_also_reads_a_layers_own_weight_is_certified_as_it_is(pruned):
+    (layer := AOLLinear(4, 4)).weight.data.normal_(std=3)
+    if pruned:
+        prune.l1_unstructured(layer, "weight", 0.3)
+    network, images = Function(lambda x, own: x - own(x - 0.5).relu() @ own.weight, layer), torch.rand(200, 4)
+    assert torch.equal(Lipschitz().certify(network, images).prediction, network(images).argmax(1))
+
+
+def test_a_constant_whose_square_underflows_is_not_taken_for_zero():
+    network = nn.Sequential(*(part for _ in range(6) for part in (nn.Linear(4, 4, bias=False), nn.ReLU())))
+    for layer in network[::2]:
+        layer.weight.data = 1e-30 * torch.eye(4)
+    assert Lipschitz().certify(network, torch.tensor([[0.5, 0.51, 0, 0]])).radius.item() <= 0.01 / 2**0.5
 
 
 @pytest.mark.parametrize(("name", "width"), [("orthogonal_mlp", 8), ("aol", 24)])

@@ -1,5 +1,6 @@
 """Deployment: `predict`, the set-up that calls share, and `Trainer.predict`."""
 
+import copy
 import gc
 import math
 import weakref
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from certgap.certification import IntervalBounds, Smoothing
+from certgap.datamodules import MNISTDataModule
 from certgap.errors import InputError
 from certgap.lightning_modules import GaussianNoiseModule, IBPModule
 from tests.oracles import at_distances, dataset, linear
@@ -126,3 +128,47 @@ def test_the_trainer_gives_predictions_and_radii(make, scale, error, labelled):
     prediction, radius = (torch.cat([batch[key] for batch in batches]) for key in ("prediction", "radius"))
     assert torch.equal(prediction, data.tensors[1])
     assert (scale * radius).tolist() == pytest.approx([0.2, 0.3, 0.4, 0.5, 0.6, 0.7], abs=error)
+
+
+def test_the_trainer_predicts_on_our_data_modules(mnist_root):
+    trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False, limit_predict_batches=1)
+    (batch,) = trainer.predict(IBPModule(linear((1, 28, 28))), MNISTDataModule(mnist_root, batch_size=3))
+    assert batch["radius"].shape == (3,) and batch["radius"].min() > 0
+
+
+def test_screening_is_calibrated_on_each_calls_own_images():
+    """In bf16 these weights are ±1, which is harmless on a black image and gives a white one the wrong class."""
+    layer, white = nn.Linear(784, 2), torch.ones(1, 784)
+    layer.weight.data = torch.stack([torch.tensor([1.0, -1]).repeat(392) + 0.0018, torch.zeros(784)])
+    layer.bias.data = torch.tensor([0, 0.7])
+    certifier = Smoothing(sigma=0.009, precision="screened", alpha=1e-6)
+    for _ in range(4):
+        network = copy.deepcopy(layer)
+        assert [certifier.predict(network, image).item() for image in (0 * white, white)] == [1, 0]
+
+
+def test_a_change_that_only_noisy_images_show_is_noticed(bound, monkeypatch):
+    network = nn.Sequential(Clipping(), linear())
+    predict(network)
+    monkeypatch.setattr(Clipping, "limits", (0, 1))
+    predict(network)
+    assert len(bound) == 2
+
+
+class Clipping(nn.Module):
+    limits = (-9, 9)
+
+    def forward(self, x):
+        return x.clamp(*self.limits)
+
+
+def test_weights_that_are_loaded_during_the_set_up_reach_the_next_call(monkeypatch):
+    network, bind = linear(), Smoothing.bind
+
+    def bind_and_load(*arguments):
+        model = bind(*arguments)
+        network.load_state_dict(linear(scale=-1).state_dict())
+        return model
+
+    monkeypatch.setattr(Smoothing, "bind", bind_and_load)
+    assert torch.equal(predict(network), LABELS) and torch.equal(predict(network), 1 - LABELS)

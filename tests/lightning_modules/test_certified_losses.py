@@ -148,8 +148,9 @@ def test_shis_initialisation_spares_the_last_layer_and_loaded_weights():
     assert fresh[9].weight.std().item() == pytest.approx(math.sqrt(2 * math.pi) / (16 * 9), rel=0.05)
     assert torch.equal(fresh[-1].weight, head)
     torch.save(fresh := cnn7(10, 1, 5, 2).state_dict(), "weights.pt")
-    loaded = MTLIBPModule(Network("cnn7", channels=1, size=5, width=2, weights="weights.pt"), shi_init=True)
-    torch.testing.assert_close(loaded.network.body.state_dict(), fresh)
+    loaded = Network("cnn7", channels=1, size=5, width=2, weights="weights.pt")
+    MTLIBPModule(nn.Sequential(loaded, nn.Linear(10, 2)), shi_init=True)
+    torch.testing.assert_close(loaded.body.state_dict(), fresh)
 
 
 @pytest.mark.parametrize(("progress", "share"), [(0.25, 0.5), (1, 1)])
@@ -167,6 +168,17 @@ def test_the_lipschitz_loss_gains_nothing_from_larger_weights():
     module.losses(torch.tensor(X), torch.tensor(Y))["loss"].backward()
     assert layers[0].weight.grad.norm() > 0.1
     assert sum((p * p.grad).sum() for p in layers[2].parameters()).item() == pytest.approx(0, abs=1e-9)
+
+
+def test_a_branch_that_starts_at_zero_has_a_gradient_under_the_lipschitz_loss():
+    class Gated(nn.Linear):
+        def forward(self, x):
+            return x + self.gate * super().forward(x).relu()
+
+    (block := Gated(4, 4)).gate = nn.Parameter(torch.zeros(()))
+    module = LipschitzModule(nn.Sequential(block.double(), network()))
+    module.losses(torch.tensor(X), torch.tensor(Y))["loss"].backward()
+    assert block.gate.grad.isfinite() and block.gate.grad != 0
 
 
 @pytest.mark.parametrize(

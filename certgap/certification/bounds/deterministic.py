@@ -16,6 +16,7 @@ from certgap.execution.modes import frozen_copy, true_float32
 from certgap.execution.profiling import check_finite, logits_of, profile
 from certgap.geometry import Norm
 from certgap.logits import against_rival
+from certgap.networks.lipschitz_layers import freeze
 
 
 class DeterministicModel(CertifiedModel):
@@ -26,6 +27,8 @@ class DeterministicModel(CertifiedModel):
         #: Where proofs are worked out. Attacks run on `device` in any case.
         self.prover = self.device if has_float64(self.device) else torch.device("cpu")
         self.exact = frozen_copy(network, torch.float64, self.prover)
+        with true_float32(self.device):
+            freeze(self.network, self.exact)
         sample = job.sample[:4].to(self.prover).double()
         measured, self.graph = profile(self.network, job.sample[:4]), trace(self.exact, sample[:1], relus)
         check(self.graph, self.exact, sample)

@@ -81,6 +81,9 @@ class Scale(Affine):
     def pull(self, rows: Tensor, shape: torch.Size) -> Tensor:
         return rows * self.factor
 
+    def lipschitz(self, ones: Tensor, order: float) -> Tensor:
+        return self.factor.abs().max()
+
 
 @dataclass(frozen=True, eq=False)
 class Reshape(Affine):

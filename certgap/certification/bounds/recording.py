@@ -206,7 +206,8 @@ class _Recorder(TorchDispatchMode):
             raise self.refusal(f"`{traits.name}`, whose choice of values depends on the image")
 
         operands = mapped(Tensor, self.operand, args)
-        keywords = {key: mapped(Tensor, self.operand, value) for key, value in kwargs.items() if key != "out"}
+        outputs = [key for _, key in traits.changes]
+        keywords = {key: mapped(Tensor, self.operand, value) for key, value in kwargs.items() if key not in outputs}
         label, constants = operator, leaves(Tensor, operands)
         if changed and isinstance(first := operands[0], Tensor) and first is changed[0]:
             operands[0] = constants[0] = first.clone()  # which autograd does not see from here

@@ -360,8 +360,10 @@ class _Translator:
 
     def ranked(self, x: _Value, dim: int, ranks: Callable[[Tensor], Tensor]) -> _Value:
         """x sorted along `dim`. `ranks` picks from the result, whose first dimension is then `dim`, rising."""
+        if not x.shape:
+            return x
         places = _positions(x.shape).movedim(dim, 0)
-        groups = self.gather(x, places.reshape(1, len(places) if x.shape else 1, -1))
+        groups = self.gather(x, places.reshape(1, len(places), -1))
         root, sources = self.origin(groups)
         if (key := (root.node, groups.shape, sources.sort(1).values.numpy().tobytes())) not in self.sorted:
             self.sorted[key] = self.sorted_columns(groups)

@@ -107,7 +107,11 @@ class SmoothedModel(CertifiedModel):
                 )
         self.voter = Voter(network, job.sample, sigma, job.images * draws, settings.precision, job.seed)
         self.classes, self.execution = self.voter.profile.classes, self.voter.execution
-        self.group_size = self.voter.group_size(draws)
+        self.group_size, self._draws = self.voter.group_size(draws), draws
+
+    def adapt(self, job: Job) -> None:
+        with true_float32(self.device):
+            self.voter.calibrate(job.sample, job.images * self._draws, job.seed)
 
     @contextmanager
     def running(self) -> Iterator[None]:
