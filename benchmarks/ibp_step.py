@@ -21,7 +21,7 @@ EPSILON = 0.1
 #: A name, its settings, and the images in a batch.
 CASES = [
     ("ibp_small", {}, 100),
-    ("cnn5", {}, 128),
+    ("cnn4", {}, 128),
     ("cnn7", {"channels": 1, "width": 16}, 64),
     ("cnn7", {"channels": 1}, 32),
 ]

@@ -53,10 +53,14 @@ def cnn7(classes: int = 10, channels: int = 3, size: int | tuple[int, int] = 32,
     return _with_batch_norm(classes, channels, size, convs, 8 * width)
 
 
-def cnn5(classes: int = 10, channels: int = 1, size: int | tuple[int, int] = 28, width: int = 16) -> nn.Sequential:
-    """`ibp_small` with batch norm, behind a 1×1 convolution that can learn thresholds on pixels. It suits a CPU."""
-    convs = [(4 * channels, 1, 1), (width, 4, 2), (2 * width, 4, 2)]
-    return _with_batch_norm(classes, channels, size, convs, 16 * width)
+def cnn4(classes: int = 10, channels: int = 1, size: int | tuple[int, int] = 28, width: int = 32) -> nn.Sequential:
+    """`ibp_small`, wider and with batch norm. On MNIST it costs a fortieth of `cnn7`."""
+    return _with_batch_norm(classes, channels, size, [(width, 4, 2), (2 * width, 4, 2)], 8 * width)
+
+
+def cnn4_clipped(classes: int = 10, channels: int = 1, size: int = 28, width: int = 32) -> nn.Sequential:
+    """`cnn4` on inputs clipped to [0, 1]. Behind a normalisation with a small `std`, that is a threshold on pixels."""
+    return nn.Sequential(nn.Hardtanh(0, 1), *cnn4(classes, channels, size, width))
 
 
 def _with_batch_norm(
@@ -75,10 +79,10 @@ def _with_batch_norm(
     return nn.Sequential(*layers, nn.Linear(hidden, classes))
 
 
-def orthogonal_mlp(classes: int = 10, channels: int = 1, size: int = 28, width: int = 512) -> nn.Sequential:
-    """Four orthogonal layers, each before MaxMin, and a plain last layer."""
+def orthogonal_mlp(classes: int = 10, channels: int = 1, size: int = 28, width: int = 256) -> nn.Sequential:
+    """Six orthogonal layers, each before MaxMin, and a plain last layer."""
     _check_multiple("width", width, 2)
-    sizes = pairwise([channels * size**2, *[width] * 4])
+    sizes = pairwise([channels * size**2, *[width] * 6])
     hidden = (layer for pair in sizes for layer in (OrthogonalLinear(*pair), MaxMin()))
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, classes))
 

@@ -18,7 +18,7 @@ class Network(nn.Sequential):
 
     Args:
         name: `lenet5`, `lenet`, `ibp_small`, `cifar_resnet20`, `cifar_resnet110`, `resnet18_fine_stem`,
-            `cnn5`, `cnn7`, `orthogonal_mlp`, `aol`,
+            `cnn4`, `cnn4_clipped`, `cnn7`, `orthogonal_mlp`, `aol`,
             `timm/NAME`, `torchvision/NAME`, `hf/NAME` or `hf/FOLDER` for Hugging Face's, or `onnx` for a file.
         classes: The number of classes; by default, the architecture's usual one.
         channels: The channels of the images. One channel is repeated for an architecture that reads three.
@@ -32,7 +32,7 @@ class Network(nn.Sequential):
             which for ours is 28 with one channel and 32 with more.
         resize: Scale the images to this side, bicubically, inside the network. Noise and radii stay on the originals.
         definition: The architecture of an ONNX or Hugging Face network, as a checkpoint stores it.
-        width: The channels or units of the first layer of `cnn5`, `cnn7`, `orthogonal_mlp` or `aol`.
+        width: The channels or units of the first layer, for our architectures from `cnn4` to `aol`.
     """
 
     def __init__(

@@ -25,7 +25,8 @@ _OURS: dict[str, tuple[Callable[[int, int], nn.Module], int, int]] = {
 }
 #: Those that are built for a size and a width, and their usual channels.
 _SCALABLE: dict[str, tuple[Callable[..., nn.Module], int]] = {
-    "cnn5": (architectures.cnn5, 1),
+    "cnn4": (architectures.cnn4, 1),
+    "cnn4_clipped": (architectures.cnn4_clipped, 1),
     "cnn7": (architectures.cnn7, 3),
     "orthogonal_mlp": (architectures.orthogonal_mlp, 1),
     "aol": (architectures.aol, 3),
