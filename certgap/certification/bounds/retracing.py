@@ -13,6 +13,7 @@ from certgap.certification.bounds.recording import Recording, leaves, memory, re
 from certgap.certification.bounds.tracing import Statistics, Uploads, check, translate
 from certgap.errors import InputError
 from certgap.execution.cuda.graphs import PACKAGES, comparable
+from certgap.execution.hardware import keep_freed_memory
 from certgap.execution.layers import channels_last
 from certgap.execution.modes import eval_mode
 from certgap.execution.profiling import has_hooks, is_made_of
@@ -79,6 +80,7 @@ class Retracer:
         with eval_mode(network):
             graph = partial(translate, self._recording(network, images[:1]), images[:1], self._uploads, self._relus)
             if images.shape[1:] not in self._checked:
+                keep_freed_memory()
                 check(graph({}), network, images[:4])
                 self._checked.add(images.shape[1:])
         return graph(statistics or {})
