@@ -55,9 +55,9 @@ class AttackedIBPModule(IBPModule):
 
     def attack(self, graph: Graph, images: Tensor, labels: Tensor, radius: float) -> Tensor:
         """Points within the radius and the box at which the graph's cross-entropy is high."""
-        return self._pgd(graph, self.start(images, radius), images, labels, radius, self.steps, self.step_size)
+        return self._pgd(graph, self.random_start(images, radius), images, labels, radius, self.steps, self.step_size)
 
-    def start(self, images: Tensor, radius: float) -> Tensor:
+    def random_start(self, images: Tensor, radius: float) -> Tensor:
         """Where the attack starts: uniform in the L∞ ball, and then projected."""
         return as_norm(self.norm).project(images + radius * (2 * torch.rand_like(images) - 1), images, radius)
 

@@ -18,7 +18,7 @@ class Architecture:
     trained: bool = False
     #: The side of the images that it was built for, if it was given one.
     size: int | None = None
-    #: Its width, if it was given one.
-    width: int | None = None
     #: Text that rebuilds it, where its name does not.
     definition: str | None = None
+    #: Its width, if it was given one.
+    width: int | None = None

@@ -39,7 +39,6 @@ class Constrained(nn.Module, ABC):
     """A layer that applies a function of its `weight`, in place of the weight itself."""
 
     weight: Tensor
-    bias: Tensor | None
     _held: Tensor
 
     @abstractmethod
@@ -56,9 +55,11 @@ class Constrained(nn.Module, ABC):
     def reset_parameters(self) -> None:
         """Start as an isometry: the identity where the layer keeps its size, and a random one elsewhere."""
         nn.init.zeros_(self.weight)
-        centre = self.weight.detach()[(..., *(side // 2 for side in self.weight.shape[2:]))]
+        centre = self.weight.detach()
+        while centre.ndim > 2:
+            centre = centre[..., centre.shape[-1] // 2]
         centre.copy_((nn.init.eye_ if len(centre) == centre.shape[1] else nn.init.orthogonal_)(centre.clone()))
-        if self.bias is not None:
+        if isinstance(self.bias, Tensor):
             nn.init.zeros_(self.bias)
 
 

@@ -73,6 +73,8 @@ def test_every_config_trains_and_tests(name, cli, mnist_root, tmp_path, monkeypa
     common = [f"--config={name}", f"--data.root={root.get(kind, lambda: fake_data.class_folders(tmp_path))()}"]
     common += ["--data.batch_size=8", "--data.num_workers=0", "--data.validation_size=1"]
     common += ["--data.size=16", "--data.resize=16"] * (kind == "ImageNetDataModule")
+    if wide := {"cnn7": 2, "aol": 24}.get(read_config(name)["model"]["init_args"]["network"]["init_args"]["name"]):
+        common.append(f"--model.network.width={wide}")
     if "denoiser" in name:
         torch.save(lenet().state_dict(), "clean.pt")
         common.append("--model.network.weights=clean.pt")
@@ -88,7 +90,8 @@ def test_every_config_trains_and_tests(name, cli, mnist_root, tmp_path, monkeypa
         "--evaluation.images=1",
         "--evaluation.output_dir=out",
         "--evaluation.attacks={}",
-        *FEW_DRAWS * ("ibp" not in name),
+        *FEW_DRAWS * ("sigma" in read_config(name)["model"]["init_args"]),
+        *["--evaluation.certifier=IntervalBounds"] * ("radii" in read_config(name)["evaluation"]),
     ]
     cli("test", *common, *evaluation, "--ckpt_path", last_checkpoint(output))
     assert summary()["metrics"]["images"] == 1 and summary()["settings"]["attacks"] == {}

@@ -236,7 +236,7 @@ def test_each_loss_and_its_gradient_are_the_cpus(method, device):
     for where in (torch.device("cpu"), device):
         module = METHODS[method](*on(where, network))
         module.noise = lambda like, copies: noise[:copies].to(like.device)
-        module.start = lambda like, radius: like
+        module.random_start = lambda like, radius: like
         with true_float32(where):
             loss = module.losses(*on(where, images, labels))["loss"]
             gradients = torch.autograd.grad(loss, list(module.parameters()))

@@ -29,7 +29,7 @@ def network():
 
 
 def losses(module, progress=1.0):
-    module.start = lambda images, radius: images
+    module.random_start = lambda images, radius: images
     return {name: term.item() for name, term in module.losses(torch.tensor(X), torch.tensor(Y), progress).items()}
 
 

@@ -10,7 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from certgap.certification.bounds.graph import Graph
 from certgap.certification.bounds.recording import Recording, leaves, memory, record
-from certgap.certification.bounds.tracing import Statistics, Uploads, check, translate
+from certgap.certification.bounds.rules import Statistics
+from certgap.certification.bounds.tracing import check, translate
+from certgap.certification.bounds.values import Uploads
 from certgap.errors import InputError
 from certgap.execution.cuda.graphs import PACKAGES, comparable
 from certgap.execution.hardware import keep_freed_memory
