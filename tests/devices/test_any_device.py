@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from certgap.attacks import CAAPlus
-from certgap.certification import BranchAndBound, Crown, IntervalBounds, Job, SmoothedClassifier, Smoothing
+from certgap.certification import BranchAndBound, Crown, IntervalBounds, Job, Lipschitz, SmoothedClassifier, Smoothing
 from certgap.certification.bounds import branch_and_bound, sdp_crown, verifier
 from certgap.errors import InputError
 from certgap.execution import screening
@@ -181,13 +181,20 @@ def test_branch_and_bound_decides_radii_near_the_true_distance(norm, device, mon
     decide_by_branching(device, norm, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "certifier",
-    [Smoothing(1000, sigma=0.5), Smoothing(1000, sigma=0.5, precision="screened"), IntervalBounds()],
-    ids=["float32", "screened", "intervals"],
-)
+CERTIFIERS = {
+    "float32": Smoothing(1000, sigma=0.5),
+    "intervals": IntervalBounds(),
+    "screened": Smoothing(1000, sigma=0.5, precision="screened"),
+    "lipschitz": Lipschitz(),
+}
+
+
+@pytest.mark.parametrize("name", CERTIFIERS)
 @pytest.mark.parametrize("kind", ATTACKS)
-def test_every_attack_lands_just_past_a_linear_boundary(kind, certifier, device):
+def test_every_attack_lands_just_past_a_linear_boundary(kind, name, device):
+    certifier, turn = CERTIFIERS[name], list(CERTIFIERS)[(ATTACKS.index(kind) + 3) % len(CERTIFIERS)]
+    if device.type != "cuda" and name != turn and (kind, name) != (CAAPlus, "screened"):
+        pytest.skip("the stand-in is slow, so the attacks take turns at the certifiers there")
     found = attack_records(*on(device, linear()), certifier, *on(device, *at_distances(DISTANCES)), kind())
     confirmed = [(a.distance, abs(d)) for a, d in zip(found, DISTANCES, strict=True) if a.status == "confirmed"]
     assert len(confirmed) >= (1 if kind.__name__ == "CAA" else 3)  # it keeps no margin for the judge

@@ -6,10 +6,12 @@ from importlib.resources import files
 import pytest
 import torch
 import yaml
+from torch import nn
 
 from certgap.attacks import CAAPlus
 from certgap.certification import Crown, IntervalBounds, Smoothing
-from certgap.networks import Network
+from certgap.lightning_modules import LipschitzModule
+from certgap.networks import AOLConv2d, AOLLinear, MaxMin, Network, OrthogonalLinear
 from tests.attacks.test_norms import ANY_NORM
 from tests.attacks.test_oracle import ATTACKS
 from tests.devices.stand_in import DEVICE, aten, stand_in
@@ -71,6 +73,20 @@ def test_on_mps_branch_and_bound_proves_on_the_cpu(monkeypatch):
     with stand_in(float64=False) as usage:
         decide_by_branching(DEVICE, 2, monkeypatch)
     assert usage.operators and not lacking_on_mps(usage.operators)
+
+
+def test_lipschitz_layers_train_on_mps_and_without_waiting():
+    layers = AOLConv2d(1, 2, 3), MaxMin(), nn.Flatten(), OrthogonalLinear(8, 4), MaxMin(), AOLLinear(4, 2)
+    module, batch = LipschitzModule(nn.Sequential(*layers)), at_distances([0.3, -0.2])
+    expected = module.losses(*batch)["loss"].item(), module.validation_metrics(*batch)
+    with stand_in(float64=False) as usage:
+        module, batch = LipschitzModule(*on(DEVICE, module.network)), on(DEVICE, *batch)
+        assert module.losses(*batch)["loss"].item() == pytest.approx(expected[0], rel=1e-4)
+        waits = usage.waits
+        module.losses(*batch)["loss"].backward()
+        assert usage.waits == waits
+        assert module.validation_metrics(*batch)["val/accuracy"].item() == expected[1]["val/accuracy"]
+    assert not lacking_on_mps(usage.operators)
 
 
 def test_the_mps_path_needs_no_float64_and_no_missing_kernel():
