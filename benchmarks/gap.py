@@ -13,6 +13,7 @@ import common
 from certgap.certification import BranchAndBound, Certifier, IntervalBounds, Lipschitz, Smoothing
 from certgap.cli import main as certgap
 from certgap.datamodules import MNISTDataModule
+from certgap.evaluation.records import Record
 from certgap.evaluation.run import Settings, evaluate
 
 ROWS: list[tuple[str, Certifier]] = [
@@ -25,13 +26,17 @@ ROWS: list[tuple[str, Certifier]] = [
 ]
 
 
+def distance_of(record: Record) -> float:
+    return min((found.upper_bound or math.inf for found in record.attacks.values()), default=math.inf)
+
+
 def row(config: str, certifier: Certifier, options: argparse.Namespace) -> list[object]:
     folder, name = options.runs / config, type(certifier).__name__
     if not (checkpoint := folder / "lightning_logs/version_0/checkpoints/last.ckpt").exists():
         certgap(["fit", f"--config={config}", f"--data.root={options.root}", f"--trainer.default_root_dir={folder}"])
     settings = Settings(images=options.images, output_dir=folder / f"gap-{name}-{options.images}")
     result = evaluate(common.read_network(checkpoint), MNISTDataModule(options.root).split("test"), certifier, settings)
-    pairs = [(record.radius, record.closest()) for record in result.records if record.correct]
+    pairs = [(record.radius, distance_of(record)) for record in result.records if record.correct]
     radius, distance = map(statistics.median, zip(*pairs, strict=True))
     gaps = statistics.quantiles([100 * (d - r) / r for r, d in pairs], n=4)
     counts = len(pairs), sum(d < math.inf for _, d in pairs), sum(d < r for r, d in pairs)

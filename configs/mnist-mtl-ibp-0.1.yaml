@@ -15,10 +15,10 @@ model:
     optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.004, weight_decay: 0.0, fused: true}}
 data:
   class_path: MNISTDataModule
-  init_args: {root: data, batch_size: 128, validation_size: 2000}
+  init_args: {root: data, batch_size: 128, validation_size: 2000, shift: 1}
 trainer:
-  max_epochs: 16
-  check_val_every_n_epoch: 4
+  max_epochs: 14
+  check_val_every_n_epoch: 7
   default_root_dir: runs/mnist-mtl-ibp-0.1
 evaluation:
   images: 2000

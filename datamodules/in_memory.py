@@ -39,10 +39,15 @@ class TensorImages(Images):
         return replace(self, pixels=self.pixels[indices], labels=self.labels[indices], augment=augment)
 
 
-def shift_and_flip(pixels: Tensor) -> Tensor:
-    """The usual CIFAR augmentation: a crop from the image padded by 4, and a mirror image half of the time."""
+def shifted(pixels: Tensor, most: int) -> Tensor:
+    """A random crop of each image, after padding it with so many black pixels."""
     count, _, height, width = pixels.shape
-    crops = F.pad(pixels, (4,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    top, left = torch.randint(9, (2, count))
-    shifted = crops[torch.arange(count), :, top, left]
-    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, shifted.flip(3), shifted)
+    crops = F.pad(pixels, (most,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    top, left = torch.randint(2 * most + 1, (2, count))
+    return crops[torch.arange(count), :, top, left]
+
+
+def shift_and_flip(pixels: Tensor) -> Tensor:
+    """The usual CIFAR augmentation: a shift of up to 4 pixels, and a mirror image half of the time."""
+    moved = shifted(pixels, 4)
+    return torch.where(torch.rand(len(moved), 1, 1, 1) < 0.5, moved.flip(3), moved)

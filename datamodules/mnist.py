@@ -1,16 +1,27 @@
 """MNIST, through torchvision."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from certgap.datamodules.in_memory import TensorImages
+from certgap.datamodules.in_memory import TensorImages, shifted
 from certgap.datamodules.torchvision_sets import REMEDY, TorchvisionDataModule
-from certgap.errors import InputError
+from certgap.errors import InputError, check_count
 
 DIGITS = tuple("0123456789")
 
 
 class MNISTDataModule(TorchvisionDataModule):
-    """MNIST from `root/MNIST/raw`, without augmentation, as in published results."""
+    """MNIST from `root/MNIST/raw`.
+
+    Args:
+        shift: Move each training image by up to so many pixels. Published results have no augmentation.
+    """
+
+    def __init__(self, *args: Any, shift: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_count("shift", shift, 27, least=0)
+        self.shift = shift
 
     def load(self, train: bool) -> TensorImages:
         data = self.open("MNIST", train)
@@ -20,7 +31,9 @@ class MNISTDataModule(TorchvisionDataModule):
                 f"{labels} has {len(data.targets)} labels for the {len(data.data)} images of {images.name}, "
                 f"so one of them is the wrong file: {REMEDY}"
             )
-        return TensorImages(data.data[:, None], data.targets, DIGITS)
+        return TensorImages(
+            data.data[:, None], data.targets, DIGITS, partial(shifted, most=self.shift) if self.shift else None
+        )
 
     def damaged_files(self, train: bool) -> list[Path]:
         from torchvision.datasets.mnist import read_image_file, read_label_file
