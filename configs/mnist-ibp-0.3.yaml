@@ -1,5 +1,6 @@
 # IBP on MNIST for L∞ 0.3, on a network and a schedule that suit a CPU.
-# Pixels below 0.45 count as 0, and above 0.55 as 1: a threshold that larger networks learn. It hides gradients from attacks.
+# Pixels below 0.45 count as 0, and above 0.55 as 1: a threshold that larger networks learn.
+# It hides gradients from attacks, so the test takes branch and bound.
 model:
   class_path: IBPModule
   init_args:

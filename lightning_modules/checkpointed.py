@@ -66,7 +66,7 @@ class CheckpointedModule(LightningModule):
             return super().load_from_checkpoint(
                 checkpoint_path, map_location or "cpu", hparams_file, strict, weights_only, **kwargs
             )
-        except TypeError as error:
+        except (TypeError, InputError) as error:  # another method's settings may be unknown here, or out of range
             if entry["module"] == cls.__name__:
                 raise
             raise InputError(f"load the checkpoint with {entry['module']}, its class: {one_line(error)}") from error

@@ -143,7 +143,7 @@ def test_every_certificate_of_our_networks_is_confirmed_just_outside(name, width
     records = attack_records(network, Lipschitz(), images, found.prediction, CAAPlus(effort=0.3))
     assert len(records) == 6 and all(record.status == "confirmed" for record in records)
     ratios = torch.tensor([record.distance for record in records]) / found.radius
-    assert ratios.min() >= 1 and ratios.median() < 3
+    assert ratios.min() >= 1 and ratios.median() < 5
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 

@@ -25,6 +25,14 @@ def test_mnist_equals_torchvisions_and_validates_on_training_images(mnist_root):
     assert next(iter(DataLoader(Subset(data.split("test"), [3, 5]), 2)))[1].tolist() == [3, 5]
 
 
+def test_mnist_shifts_its_training_images_alone(mnist_root):
+    plain, moved = MNISTDataModule(mnist_root), MNISTDataModule(mnist_root, shift=1)
+    assert all(torch.equal(plain.split(name)[3][0], moved.split(name)[3][0]) for name in ("val", "test") * 5)
+    padded = torch.nn.functional.pad(plain.split("train")[0][0], (1,) * 4)
+    crops = torch.stack([padded[:, top : top + 28, left : left + 28] for top in range(3) for left in range(3)])
+    assert torch.equal(torch.stack([moved.split("train")[0][0] for _ in range(90)]).unique(dim=0), crops.unique(dim=0))
+
+
 def test_cifar10_equals_torchvisions_and_augments_only_training(tmp_path, monkeypatch):
     data = CIFAR10DataModule(fake_data.cifar10(tmp_path, monkeypatch))
     assert torch.equal(data.split("test")[2][0], CIFAR10(tmp_path, train=False, transform=ToTensor())[2][0])
