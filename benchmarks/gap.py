@@ -22,7 +22,7 @@ ROWS: list[tuple[str, Certifier]] = [
     ("mnist-ibp-linf", IntervalBounds(math.inf)),
     ("mnist-ibp-linf", BranchAndBound(math.inf, domains=2000)),
     ("mnist-mtl-ibp-0.1", IntervalBounds(math.inf)),
-    ("mnist-mtl-ibp-0.1", BranchAndBound(math.inf, domains=2000)),
+    ("mnist-mtl-ibp-0.1", BranchAndBound(math.inf, domains=100)),
 ]
 
 

@@ -27,7 +27,7 @@ def is_plain(network: nn.Module) -> bool:
 
 
 class _Moments(torch.autograd.Function):
-    """Each channel's mean and biased variance. `var_mean` and its gradient take four times as long on a CPU."""
+    """Each channel's mean and biased variance. `var_mean` and its gradient are slow on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
